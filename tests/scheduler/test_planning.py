@@ -30,6 +30,19 @@ def test_decoding_rows_leave_prompts_a_share():
     assert engine.runner.plans[-1].counts.tolist() == [1] * 10 + [2]
 
 
+def test_prompts_beside_decoding_rows_are_spread_unless_many_wait():
+    def steps(*lengths):
+        engine = Harness(make_capacity(pages=400, mixed_step_tokens=48, light_step_tokens=16))
+        engine.add(make_request(0, [0], new=60))
+        engine.step()
+        engine.run(*[make_request(key, [key] * n, new=1) for key, n in enumerate(lengths, 1)])
+        engine.assert_as_if_alone()
+        return [int(plan.counts.sum()) for plan in engine.runner.plans[1:]]
+
+    assert steps(40)[:4] == [16, 16, 11, 1]
+    assert steps(100, 100, 100)[:7] == [48, 48, 48, 40, 32, 24, 24]
+
+
 def test_a_cold_burst_computes_a_shared_prefix_once():
     engine = Harness(make_capacity())
     engine.run(*[make_request(key, [1] * 40 + [key]) for key in range(4)])

@@ -46,6 +46,7 @@ def random_engine(rng, page_size, depth, windows, gates):
         context_tokens=256,
         step_tokens=rng.choice([7, 48, 256, 256]),
         mixed_step_tokens=rng.choice([16, 64]),
+        light_step_tokens=rng.choice([0, 8]),
         max_width=width,
         max_nodes=rng.choice([0, 20]),
         max_drafts=rng.choice([None, 5]) if STATE in windows else None,

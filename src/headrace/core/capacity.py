@@ -50,6 +50,7 @@ class Capacity:
     vocab_size: int
     step_tokens: int  # the most tokens in one step
     mixed_step_tokens: int  # the same while any row decodes: bounds the gap between its tokens
+    light_step_tokens: int = 0  # so few that reading the weights hides them; 0 never aims for that
     max_width: int = 1  # the most tokens that one step gives a decoding row
     max_nodes: int = 0  # the most positions sampled in one step, if that is more than `rows`
     max_drafts: int | None = None  # a limit of its own on one step's nodes beside their roots

@@ -29,15 +29,23 @@ class Defaults:
     rows: int
     step_tokens: int
     mixed_step_tokens: int
+    light_step_tokens: int
     depth: int
     token_cost: float  # what a token adds to a step, as a share of the time to read the weights
 
 
 _GPU_DEFAULTS = Defaults(
-    rows=512, step_tokens=8192, mixed_step_tokens=2048, depth=2, token_cost=0.004
+    rows=512,
+    step_tokens=8192,
+    mixed_step_tokens=2048,
+    light_step_tokens=256,
+    depth=2,
+    token_cost=0.004,
 )
 # A CPU does its own steps, so there is nothing to overlap; small steps stay in its caches.
-_CPU_DEFAULTS = Defaults(rows=64, step_tokens=512, mixed_step_tokens=512, depth=1, token_cost=0.12)
+_CPU_DEFAULTS = Defaults(
+    rows=64, step_tokens=512, mixed_step_tokens=512, light_step_tokens=0, depth=1, token_cost=0.12
+)
 
 
 def defaults_for(device: torch.device) -> Defaults:

@@ -265,6 +265,9 @@ class Rank:
         sizes = sizing.outline(
             args, defaults, model.kv_groups + groups, model.vocab_size, self._context, steps_ahead
         )
+        # With experts, every further token reads more weights, so no step hides a prompt.
+        if all(weight.read_chance == 1 for weight in model.weights):
+            sizes = replace(sizes, light_step_tokens=defaults.light_step_tokens)
         if args.grammar_backend != "none" and not args.disable_jump_forward:
             jump = state_pools.JUMP_WIDTH if model.is_recurrent else _JUMP_WIDTH
             width = min(jump, sizing.widest_tree(model.kv_groups))

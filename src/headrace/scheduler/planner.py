@@ -15,6 +15,8 @@ from headrace.scheduler.roster import Roster
 from headrace.scheduler.rows import Rows
 from headrace.scheduler.waiting import Waiting
 
+_SPREAD_STEPS = 4  # a mixed step takes about one in this many of the waiting prompt tokens
+
 
 class _Chunk(NamedTuple):
     row: int
@@ -150,7 +152,7 @@ class Planner:
         capacity = self._capacity
         budget = capacity.step_tokens - nodes
         if nodes or self._rows.left.any():
-            budget = min(budget, max(capacity.mixed_step_tokens - nodes, self._prompt_share))
+            budget = min(budget, self._mixed_budget(nodes))
         if admitting:
             self._admission.begin_round()
         chunks: list[_Chunk] = []
@@ -174,6 +176,29 @@ class Planner:
         if admitting and not chunks:
             self._admission.back_off()
         return chunks
+
+    def _mixed_budget(self, nodes: int) -> int:
+        """The prompt tokens to put beside `nodes` decoding ones.
+
+        Decoding leaves the arithmetic units idle, so a small backlog is spread over several steps.
+        """
+        capacity = self._capacity
+        most = max(capacity.mixed_step_tokens - nodes, self._prompt_share)
+        if not (tile := capacity.light_step_tokens // 2):
+            return most
+        wanted = max(self._backlog(most * _SPREAD_STEPS) // _SPREAD_STEPS, tile // 2)
+        return min(max(-(-(nodes + wanted) // tile), 2) * tile - nodes, most)
+
+    def _backlog(self, enough: int) -> int:
+        """The prompt tokens that are yet to be planned, counted until there are `enough`."""
+        total, row = 0, self._unfinished
+        if row is not None:
+            total = len(self._rows.tickets[row].tokens) - int(self._rows.bound[row])
+        for ticket in self._waiting.queue:
+            if total >= enough:
+                break
+            total += len(ticket.tokens)
+        return total
 
     def _plan_chunk(self, row: int, budget: int, room: int) -> _Chunk | None:
         """As much of a row's prompt as the budget and the pages allow."""
