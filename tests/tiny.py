@@ -51,6 +51,12 @@ _GEMMA4_SMALL = _GEMMA4 | {
     "hidden_size_per_layer_input": 24,
     "final_logit_softcapping": 9.0,
 }
+_GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 48,
+}
 _QWEN_MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 _SHARED = _QWEN_MOE | {"shared_expert_intermediate_size": 112}
 _HYBRID = _LLAMA | {
@@ -108,6 +114,7 @@ _CONFIGS = {
         "gemma4_unified_text",
         _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     ),
+    "gemma4_moe": ("gemma4_text", _GEMMA4 | _GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0}),
     "glm": ("glm", _GLM_DENSE),
     "glm4": ("glm4", _GLM_DENSE),
     "phi3": ("phi3", _LLAMA | {"partial_rotary_factor": 0.75, "pad_token_id": 0}),

@@ -1,4 +1,4 @@
-"""What only Gemma 4 has: published spellings, borrowed pages, and a variant for the fallback."""
+"""What only Gemma 4 has: published spellings, borrowed pages, and experts beside an MLP."""
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ from headrace.parallel import Mesh
 from tests.drafting.drafts import blurred_copy, speculating
 from tests.harness import Harness, random_prompts
 from tests.models.driver import PROMPT, assert_close, edit_config, edit_tensors, load, logprobs
+from tests.ranks.teams import placed
 from tests.tiny import WINDOW, is_greedy, reference_logprobs, tiny_checkpoint
 
 
@@ -60,11 +61,18 @@ def test_trees_of_drafts_keep_greedy_output(small, tmp_path, tp_size):
     assert all(answer.finish.decode_steps < 29 for answer in answers)
 
 
-def test_experts_are_left_to_the_fallback(tmp_path):
-    experts = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
-    text = tiny_checkpoint(tmp_path / "text", "gemma4", enable_moe_block=True, **experts)
+def test_experts_load_beside_towers_and_need_their_sizes(tmp_path):
+    text = tiny_checkpoint(tmp_path / "text", "gemma4_moe", rms_norm_eps=0.1)
     whole = with_vision(text, tmp_path / "whole")
-    with pytest.raises(LaunchError, match="--model-impl transformers"):
-        load(whole, model_impl="auto")
-    actual = logprobs(load(whole, model_impl="transformers"))
-    assert_close(actual, reference_logprobs(text, PROMPT))
+    assert_close(logprobs(load(whole)), reference_logprobs(text, PROMPT))
+    with pytest.raises(LaunchError, match="top_k_experts"):
+        load(whole, overrides={"top_k_experts": None})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ep_size", [1, 2])
+def test_experts_on_two_ranks_keep_greedy_output(tmp_path, ep_size):
+    model, prompts = tiny_checkpoint(tmp_path, "gemma4_moe"), random_prompts([5, 40])
+    with Harness(model, **placed({"tp_size": 2, "ep_size": ep_size})) as engine:
+        answers = engine.generate(prompts, 12)
+    assert all(is_greedy(model, p, a.tokens) for p, a in zip(prompts, answers, strict=True))

@@ -14,7 +14,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.kernels.coding import Coded, CodedMatrix, Coding
-from headrace.kernels.operands import Activation, ExpertWeights, Matrix, Norm, Router, Routing
+from headrace.kernels.operands import (
+    Activation,
+    ExpertWeights,
+    Matrix,
+    Norm,
+    Router,
+    Routes,
+    Routing,
+)
 from headrace.layers.sharding import Share, share_experts
 from headrace.layers.weights import Scope, Weight
 
@@ -100,20 +108,23 @@ class Experts:
             scope.declare(Weight("down_proj.bias", (hidden,), stack.down_bias, row))
 
     def __call__(self, x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
-        ops, places, add_to = self.ops, self._places, add_to if self.leads else None
-        if self.log is None and places is None:
+        ops, add_to = self.ops, add_to if self.leads else None
+        if self.log is None and self._places is None:
             y = ops.mixture(x, norm, self.router, self.weights, add_to)
         else:  # a fused mixture would keep its routes to itself
             x = ops.normalize(x, norm)
-            routes = ops.route(x, self.router)
-            chosen = routes.experts
-            if self.log is not None:
-                ops.copy_rows(chosen[:, : self.log.shape[1]], self.log[: len(x)])
-            if places is not None:
-                self.mesh.enqueue(ops, lambda: chosen.copy_(places[chosen]))
-            y = ops.run_experts(x, routes, self.weights, add_to)
+            y = self._follow(x, ops.route(x, self.router), add_to)
         self.mesh.all_reduce(ops, y)
         return y
+
+    def _follow(self, x: Tensor, routes: Routes, add_to: Tensor | None) -> Tensor:
+        """This rank's part of the sum over these routes."""
+        ops, places, chosen = self.ops, self._places, routes.experts
+        if self.log is not None:
+            ops.copy_rows(chosen[:, : self.log.shape[1]], self.log[: len(x)])
+        if places is not None:
+            self.mesh.enqueue(ops, lambda: chosen.copy_(places[chosen]))
+        return ops.run_experts(x, routes, self.weights, add_to)
 
 
 def _router(

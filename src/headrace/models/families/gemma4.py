@@ -1,23 +1,25 @@
-"""The dense text models of Gemma 4: wider heads for full attention, and layers that share KV."""
+"""The text models of Gemma 4: wider heads for full attention, and layers that share KV."""
 
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Literal
 
+import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
 from headrace.core.capacity import KVGroup
 from headrace.core.errors import LaunchError
-from headrace.kernels.operands import Heads, Norm, Paging, Tokens
+from headrace.kernels.operands import Heads, Norm, Paging, Routing, Tokens
 from headrace.layers.block import Block, SandwichBlock
 from headrace.layers.decoder import Decoder
+from headrace.layers.experts import Experts
 from headrace.layers.layer_inputs import LayerInput, LayerInputs
 from headrace.layers.linear import ColumnLinear, RowLinear
 from headrace.layers.mlp import MLP
 from headrace.layers.rope import Count, Positive, Proportional, Rotary, Scaling, Size, Unscaled
-from headrace.layers.sharding import share_heads
-from headrace.layers.weights import Scope
+from headrace.layers.sharding import Share, share_heads
+from headrace.layers.weights import Scope, Weight
 from headrace.models.config import ACTIVATIONS, ActivationName
 from headrace.models.families.llama import WindowedConfig
 from headrace.models.registry import architecture
@@ -56,11 +58,12 @@ class Gemma4Config(WindowedConfig, frozen=True, kw_only=True):
     vocab_size_per_layer_input: Count = 262144
     hidden_size_per_layer_input: Size | None = 256
     enable_moe_block: bool = False
+    num_experts: Count | None = None
+    top_k_experts: Count | None = None
+    moe_intermediate_size: Count | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.enable_moe_block:
-            raise ValueError("enable_moe_block needs --model-impl transformers")
         if self.partial_rotary_factor and not isinstance(self.rope_scaling, Proportional):
             raise ValueError("a partial_rotary_factor needs the RoPE type proportional")
         self.lenders()  # refuses layers that have none
@@ -70,6 +73,13 @@ class Gemma4Config(WindowedConfig, frozen=True, kw_only=True):
         """Published checkpoints keep keys and values even for the layers that borrow them."""
         parts = "k_proj", "v_proj", "k_norm"
         return tuple(f"model.layers.{i}.self_attn.{p}." for i in self.lenders() for p in parts)
+
+    def routing(self) -> Routing | None:
+        if not self.enable_moe_block:
+            return None
+        if not (self.num_experts and self.top_k_experts and self.moe_intermediate_size):
+            raise ValueError("experts need num_experts, top_k_experts and moe_intermediate_size")
+        return Routing(self.num_experts, self.top_k_experts, renormalize=True)
 
     def lenders(self) -> dict[int, int]:
         """For each of the last layers, the latest one of its type that has its own KV."""
@@ -149,6 +159,38 @@ class Gemma4Attention:
         return self._output(ops.attend(queries, self.heads, pages, paging, tokens, 1.0), add_to)
 
 
+class Gemma4Experts(Experts):
+    """Experts beside the MLP. They, it and the router each normalize the stream in their way."""
+
+    def __init__(self, scope: Scope, c: Gemma4Config, mlp: MLP) -> None:
+        rule, size, ops = c.routing(), c.hidden_size, scope.ops
+        assert rule is not None and c.moe_intermediate_size is not None
+        inner_size, names = c.moe_intermediate_size, ("router.proj", "")
+        super().__init__(scope, size, inner_size, mlp.activation, rule, names=names)
+        self._mlp = mlp
+        self._mlp_output_norm = c.norm(scope / "post_feedforward_layernorm_1")
+        self._input_norm = c.norm(scope / "pre_feedforward_layernorm_2")
+        self._output_norm = c.norm(scope / "post_feedforward_layernorm_2")
+        self._router_norm = Norm(scope.vector("router.scale", size, neutral=1.0), c.rms_norm_eps)
+        self._router_scale = ops.zeros((1,), torch.float32).fill_(size**-0.5)
+        self._gains = ops.zeros((rule.experts,), torch.float32)
+        axes = (Share.whole(rule.experts),)
+        scope.declare(Weight("router.per_expert_scale", axes, self._gains, neutral=1.0))
+
+    def __call__(self, x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
+        ops = self.ops
+        dense = ops.normalize(self._mlp(x, norm, None), self._mlp_output_norm, add_to)
+        keys = ops.normalize(x, self._router_norm)
+        ops.multiply(keys, self._router_scale)
+        routes = ops.route(keys, self.router)
+        gains = torch.empty_like(routes.weights)
+        ops.copy_rows(self._gains, gains.view(-1), routes.experts.view(-1))
+        ops.multiply(routes.weights, gains)
+        y = self._follow(ops.normalize(x, self._input_norm), routes, None)
+        self.mesh.all_reduce(ops, y)
+        return ops.normalize(y, self._output_norm, add_to=dense)
+
+
 @dataclass(frozen=True, eq=False)
 class Gemma4Block(SandwichBlock):
     own_input: LayerInput | None
@@ -185,11 +227,12 @@ def gemma4(c: Gemma4Config, scope: Scope) -> Decoder:
 
     def block(at: Scope, layer: int) -> Block:
         inner_size = c.intermediate_size * (2 if c.use_double_wide_mlp and layer in lenders else 1)
+        mlp = MLP(at / "mlp", c.hidden_size, inner_size, activation)
         return Gemma4Block(
             c.norm(at / "input_layernorm"),
             Gemma4Attention(at / "self_attn", c, layer),
             c.norm(at / "pre_feedforward_layernorm"),
-            MLP(at / "mlp", c.hidden_size, inner_size, activation),
+            Gemma4Experts(at, c, mlp) if c.enable_moe_block else mlp,
             c.norm(at / "post_attention_layernorm"),
             c.norm(at / "post_feedforward_layernorm"),
             LayerInput(at, inputs, layer, activation) if inputs else None,
