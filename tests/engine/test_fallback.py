@@ -27,7 +27,7 @@ MODELS = {
     "phimoe": {"sliding_window": WINDOW, "num_local_experts": 4},  # only its mask has the window
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 128},  # learned positions
     "gemma2": {},  # both softcaps
-    "gpt_oss": {},  # sinks
+    "gpt_oss": {"swiglu_limit": 7.0},  # sinks; Transformers 5.17 knows no other limit
     "deepseek_v3": {},  # values narrower than keys
 }
 

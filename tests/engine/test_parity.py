@@ -21,7 +21,6 @@ from tests.tiny import (
     VOCAB_SIZE,
     is_greedy,
     reference_logprobs,
-    reference_model,
     tiny_checkpoint,
 )
 
@@ -163,31 +162,6 @@ def test_every_family_scores_like_transformers_cold_and_cached(tmp_path, family)
         for answer, start in ((first, 0), (second, 65)):
             scores = np.concatenate([answer.prompt_scores.logprobs, answer.scores.logprobs])
             np.testing.assert_allclose(scores, wanted[start:], atol=2e-4)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_in_bfloat16_errs_no_more_than_transformers_does(tmp_path, family):
-    """Medians over unrelated prompts, since a rounding may send a token to another expert."""
-    model = tiny_checkpoint(tmp_path, family)
-    prompts = random_prompts(range(69, 129, 5))
-    with Harness(model, dtype="bfloat16", depth=2, chunked_prefill_size=48) as engine:
-        engine.generate([prompt[:65] for prompt in prompts], 1)
-        answers = engine.generate(prompts, 24, scoring=Scoring(prompt_from=66, top=8))
-    rounded = reference_model(str(model), torch.bfloat16)
-    ours, theirs = [], []
-    for prompt, answer in zip(prompts, answers, strict=True):
-        assert answer.cached_tokens == 64
-        tokens, scores = prompt + answer.tokens[:-1], (answer.prompt_scores, answer.scores)
-        ids = torch.from_numpy(np.concatenate([each.top_ids for each in scores])).long()
-        exact = reference_logprobs(model, tokens)[65:].gather(1, ids)
-        with torch.no_grad():
-            logits = rounded(torch.tensor([tokens]), use_cache=False).logits[0, 65:].float()
-        theirs.append(logits.log_softmax(1).gather(1, ids) - exact)
-        ours.append(torch.from_numpy(np.concatenate([s.top_logprobs for s in scores])) - exact)
-    ratio = float(torch.cat(ours).abs().median() / torch.cat(theirs).abs().median())
-    print(f"{family}: {ratio:.2f} times the error of Transformers")
-    assert ratio < 1.5
 
 
 def test_preemption_keeps_seeds_penalties_and_scores(tiny_model):

@@ -11,6 +11,7 @@ from headrace.text.chat import Chat, ChatTemplate
 from headrace.text.intake import Job, Logprobs
 from headrace.text.tokenizer import Tokenizer
 from tests.harness import Harness
+from tests.media.older import tolerated
 
 
 class _Workers:
@@ -25,6 +26,7 @@ class _Workers:
 
 
 class Inline(Harness):
+    @tolerated()
     def __init__(self, model, *, ops=None, depth=None, **options):
         super().__init__(model, ops=ops, depth=depth, **options)
         args = ServerArgs(model, **options)

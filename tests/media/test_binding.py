@@ -7,6 +7,7 @@ from PIL import Image
 from headrace.core.errors import LaunchError, RequestError
 from headrace.text.marks import MARKS, Attachment
 from tests.media.inline import Inline
+from tests.media.older import skip_if_older
 from tests.media.tiny_media import IMAGE, film, part, picture, saved, tiny_seer
 
 ONE, TWO = (part("image", saved(picture(seed))) for seed in (1, 2))
@@ -126,6 +127,7 @@ def test_processor_options_set_the_size_of_images_and_the_frames_of_videos(engin
 
 
 def test_without_the_extra_text_is_served_and_media_name_it(engine, folder, monkeypatch):
+    skip_if_older()
     [wanted] = engine.run([engine.request([text("Hi")])])
     monkeypatch.setattr("headrace.core.media.version", lambda _: "5.17.0")
     with Inline(folder) as blind:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import headrace as sgl
+from tests.media.older import skip_if_older
 from tests.media.tiny_media import IMAGE, picture, saved, tiny_seer
 from tests.server.running import Server, eventually, gone
 
@@ -26,6 +27,7 @@ def new_url(seed):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
+    skip_if_older()
     folder = tmp_path_factory.mktemp("seeing")
     tiny_seer(folder / "model", "qwen2_vl")
     flags = "--mm-workers", "1", "--limit-mm-data-per-request", '{"image": 2}'

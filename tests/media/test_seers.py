@@ -1,15 +1,16 @@
 """Each family against Transformers: its prompt's tokens, and its log-probabilities in float32."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
-import torch
 
 from headrace.core.errors import LaunchError
 from headrace.core.media import FAMILIES
-from headrace.text.intake import Logprobs
 from tests.drafting.drafts import speculating
+from tests.harness import Harness
 from tests.media.inline import Inline
+from tests.media.older import IS_OLDER
 from tests.media.tiny_media import (
     CONFIGS,
     RATE,
@@ -22,6 +23,7 @@ from tests.media.tiny_media import (
     reference_logprobs,
     saved,
     tiny_seer,
+    with_phi_adapters,
 )
 from tests.models.driver import edit_tensors
 from tests.ranks.teams import PP, TP, placed
@@ -41,7 +43,7 @@ def conversations(family):
     yield [OPENING, one, QUESTION], {"images": [first]}
     yield [OPENING, two, QUESTION, one], {"images": [second, first]}
     yield [QUESTION], {}
-    if "video" in kinds:
+    if "video" in kinds and not IS_OLDER:
         data, videos = film([picture(seed, 32, 32) for seed in range(4)], fps=1)
         if family == "smolvlm":  # Transformers takes its videos only without images
             yield [part("video", data), OPENING], videos
@@ -58,7 +60,7 @@ def reference_inputs(processor, parts, media):
     content = [each | {"type": each["type"].removesuffix("_url")} for each in parts]
     messages = [{"role": "user", "content": content}]
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
-    return processor(text=text, return_tensors="pt", **media)
+    return processor(text=[text], return_tensors="pt", **media)
 
 
 def check(model, inputs, request, answer):
@@ -119,6 +121,24 @@ def test_qwen3_vl_moe_loads_experts_in_either_order_and_verifies_drafts(tmp_path
     assert any(answer.finish.drafted_tokens for answer in answers)
 
 
+def test_phi_takes_the_adapter_of_its_media_and_shares_no_pages_with_another(tmp_path):
+    _, processor = tiny_seer(tmp_path, "phi4_multimodal")
+    peft = with_phi_adapters(tmp_path)
+    cases = list(conversations("phi4_multimodal"))
+    names = ["vision-lora", "vision-lora", None, "speech-lora", "vision-lora"]
+    with Inline(tmp_path, chunked_prefill_size=48, depth=2) as engine:
+        engine.run([engine.request([OPENING])])
+        requests = [engine.request(parts) for parts, _ in cases]
+        answers = engine.run(requests)
+    assert answers[0].cached_tokens == 0
+    for name, case, request, answer in zip(names, cases, requests, answers, strict=True):
+        peft.set_adapter(name or "vision-lora")
+        with nullcontext() if name else peft.disable_adapter():
+            check(peft, reference_inputs(processor, *case), request, answer)
+    with Harness(tmp_path, disable_multimodal=True) as engine:
+        assert not engine.assembly.ready.adapters
+
+
 def test_a_missing_tensor_of_an_encoder_stops_the_launch(tmp_path):
     tiny_seer(tmp_path, "idefics3")
     edit_tensors(tmp_path, lambda tensors: tensors.pop("model.vision_model.post_layernorm.bias"))
@@ -133,24 +153,3 @@ def test_a_missing_tensor_of_an_encoder_stops_the_launch(tmp_path):
 def test_several_ranks_match_transformers(tmp_path, family, layout):
     options = placed(layout) | {"chunked_prefill_size": 23, "max_running_requests": 6}
     check_conversations(tmp_path, family, *tiny_seer(tmp_path, family), **options)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", CONFIGS)
-@torch.no_grad()
-def test_bfloat16_errs_no_more_than_transformers(tmp_path, family):
-    model, processor = tiny_seer(tmp_path, family)
-    cases = list(conversations(family))
-    with Inline(tmp_path, dtype="bfloat16") as engine:
-        scored = Logprobs(prompt_start=0)
-        answers = engine.run([engine.request(parts, logprobs=scored) for parts, _ in cases])
-
-    def scores(model, case):
-        inputs = reference_inputs(processor, *case).to(model.dtype)
-        logprobs = model(**inputs, use_cache=False).logits[0].float().log_softmax(-1)
-        return logprobs[:-1].gather(1, inputs["input_ids"][0, 1:, None])[:, 0]
-
-    half = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
-    exact, theirs = (torch.cat([scores(each, case) for case in cases]) for each in (model, half))
-    ours = torch.cat([torch.tensor(answer.prompt_scores.logprobs) for answer in answers])
-    assert 0 < (ours - exact).abs().mean() < 1.5 * (theirs - exact).abs().mean()

@@ -10,6 +10,7 @@ from headrace.kernels.reference import Ops
 from headrace.media.decode import split_at_pauses
 from headrace.text.marks import Attachment
 from tests.media.inline import Inline
+from tests.media.older import skip_if_older
 from tests.media.tiny_media import RATE, assert_greedy, noise, recording, tiny_whisper
 from tests.server.running import Server
 
@@ -67,6 +68,7 @@ def test_clips_match_transformers_on_the_triton_kernels(whisper):
 
 @pytest.fixture(scope="module")
 def server(whisper, tmp_path_factory):
+    skip_if_older()
     flags = "--max-total-tokens", "4096", "--mm-workers", "1"
     folder = tmp_path_factory.mktemp("transcriber")
     with Server(folder, whisper[0], *flags, engine="headrace.engine.process") as server:

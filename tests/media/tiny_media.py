@@ -196,10 +196,21 @@ def tiny_seer(folder, family):
         model.config, whole = config.get_text_config(), model.config
         _randomize(model, norm_offset=float(family.startswith(("gemma3", "qwen3_5"))))
         model.config = whole
-    processor = _processor(family, tokenizer)
     model.save_pretrained(folder)
-    processor.save_pretrained(folder)
+    (made := _processor(family, tokenizer)).save_pretrained(folder)
+    processor = hf.AutoProcessor.from_pretrained(folder)
+    processor.chat_template = made.chat_template  # Phi's is not read back
     return model, processor
+
+
+def with_phi_adapters(folder):
+    """Save its two adapters beside a tiny Phi, and return PEFT's model of all three."""
+    from tests.lora.adapters import Tuned
+
+    targets = {"target_modules": r"model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj"}
+    ranks = {"vision-lora": 16, "speech-lora": 40}
+    adapters = {name: targets | {"r": r, "lora_alpha": 2 * r} for name, r in ranks.items()}
+    return Tuned(folder, folder, **adapters).model
 
 
 def tiny_whisper(folder):
@@ -241,15 +252,21 @@ def tiny_whisper(folder):
     return model, processor
 
 
-@torch.no_grad()
-def reference_logprobs(model, inputs, generated):
-    """[len(generated), vocabulary]: the distribution from which each of those tokens came."""
+def continued(inputs, generated):
+    """A processor's output, with all but the last of those tokens after its own."""
     inputs, more = dict(inputs), torch.tensor([generated[:-1]])
     inputs["input_ids"] = torch.cat([inputs["input_ids"], more], 1)
     for name, value in (("attention_mask", 1), ("token_type_ids", 0), ("mm_token_type_ids", 0)):
         if name in inputs:
             inputs[name] = torch.cat([inputs[name], torch.full_like(more, value)], 1)
-    return model(**inputs, use_cache=False).logits[0, -len(generated) :].log_softmax(-1)
+    return inputs
+
+
+@torch.no_grad()
+def reference_logprobs(model, inputs, generated):
+    """[len(generated), vocabulary]: the distribution from which each of those tokens came."""
+    logits = model(**continued(inputs, generated), use_cache=False).logits
+    return logits[0, -len(generated) :].log_softmax(-1)
 
 
 def assert_greedy(answer, logprobs):

@@ -27,6 +27,8 @@ class Family:
     transcribes: bool = False  # every prompt begins with one clip, which has no placeholder
     # A kind is processed otherwise when the request holds, beside the item itself, one of another.
     varies: tuple[Kind, Kind] | None = None
+    # Folders of the checkpoint with LoRA adapters. A request takes the first whose kind it holds.
+    adapters: tuple[tuple[Kind, str], ...] = ()
 
 
 _MOVING: tuple[Kind, ...] = ("image", "video")
@@ -51,7 +53,12 @@ FAMILIES = {
     "internvl": Family(_MOVING),
     "janus": Family(),
     "deepseek_vl": Family(),
-    "phi4_multimodal": Family(("image", "audio"), "phi3", varies=("audio", "image")),
+    "phi4_multimodal": Family(
+        ("image", "audio"),
+        "phi3",
+        varies=("audio", "image"),
+        adapters=(("image", "vision-lora"), ("audio", "speech-lora")),
+    ),
     "whisper": Family(("audio",), "whisper", transcribes=True),
 }
 

@@ -101,6 +101,7 @@ class AdapterNames:
         await self._peers.ask_all("adapter_loaded", adapter=adapter)
 
     async def _unload(self, fields: dict[str, Any]) -> None:
+        self._require_lora("lora_name")
         identity = self._find(convert(fields, UnloadBody).lora_name, "lora_name").identity
         await self._peers.ask_all("adapter_leaving", identity=identity)
         await self._call("unload_adapter", identity=identity)
@@ -111,8 +112,8 @@ class AdapterNames:
             await asyncio.sleep(_UNLOAD_POLL_S)
 
     def _find(self, name: str, field: str) -> Adapter:
-        self._require_lora(field)
         if name not in self.by_name:
+            self._require_lora(field)
             raise RequestError(f"no adapter named {name[:256]!r} is loaded", field=field)
         return self.by_name[name]
 

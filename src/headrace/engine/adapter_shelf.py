@@ -1,6 +1,6 @@
 """One rank's part in LoRA: sizing the slots, and reading adapters into the host's memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
@@ -24,15 +24,24 @@ class _Outcome(Struct, frozen=True):
 
 
 class AdapterShelf:
-    """Made before the model, whose projections claim their room in `slots`."""
+    """Made before the model, whose projections claim their room in `slots`.
 
-    def __init__(self, participant: Participant, checkpoint: Checkpoint, ops: Ops) -> None:
+    `own` are the adapters that come with the checkpoint.
+    """
+
+    def __init__(
+        self,
+        participant: Participant,
+        checkpoint: Checkpoint,
+        ops: Ops,
+        own: Sequence[AdapterSource] = (),
+    ) -> None:
         args = participant.args
         self._participant, self._config = participant, checkpoint.config
         self.host: dict[str, Packed] = {}  # by identity
         self.at_launch: list[tuple[AdapterSource, str]] = []  # each with its folder
         ranks, modules = set(), set()
-        for source in parse_sources(args.lora_paths):
+        for source in (*own, *parse_sources(args.lora_paths)):
             try:
                 folder = locate(source.lora_path, args.download_dir)
                 pairs = read_adapter(folder, self._config)
@@ -44,7 +53,7 @@ class AdapterShelf:
         self._named = args.lora_target_modules or []
         self.slots = AdapterSlots(
             ops,
-            args.max_device_loras,
+            args.max_device_loras if args.enable_lora else len(own),
             args.max_lora_rank or max(ranks, default=_DEFAULT_RANK),
             None if "all" in self._named else _unfused(self._named) or modules or None,
         )

@@ -20,7 +20,7 @@ from headrace.engine.adapter_shelf import AdapterShelf
 from headrace.engine.fitting import fit_options
 from headrace.engine.live.keeper import Keeper, make_arenas
 from headrace.engine.ranks.participant import Participant, share_device
-from headrace.engine.senses import Senses
+from headrace.engine.senses import Senses, media_adapters
 from headrace.kernels.reference import Ops
 from headrace.layers.pooled_head import PooledHead
 from headrace.models import (
@@ -143,7 +143,9 @@ class Rank:
             participant.check_alike({"config.json": stored, "kind of device": device.type})
         self._ops, mesh = ops, participant.connect(ops.device)
         self._arenas = arenas = make_arenas(args, ops.device)
-        shelf = AdapterShelf(participant, checkpoint, ops) if args.enable_lora else None
+        shelf, brought = None, media_adapters(args, checkpoint)
+        if args.enable_lora or brought:
+            shelf = AdapterShelf(participant, checkpoint, ops, brought)
         self._shelf, slots = shelf, shelf.slots if shelf else None
         with ops.within(arenas.get("weights")):
             self._model = build_model(config, ops, mesh, self._context, slots)

@@ -1,7 +1,8 @@
-"""What a rank needs for a model that sees or hears: its encoders, their cache and M-RoPE."""
+"""What a rank needs for a model that sees or hears: encoders, their cache, adapters and M-RoPE."""
 
 import logging
 
+from headrace.core.adapters import CONFIG_FILE, WEIGHT_FILES, AdapterSource
 from headrace.core.capacity import Capacity
 from headrace.core.errors import LaunchError
 from headrace.core.media import family_of, why_text_only
@@ -15,6 +16,21 @@ log = logging.getLogger(__name__)
 
 # On a GPU, left free for an encoder's activations.
 _ENCODER_BYTES = 4 * 2**30
+
+
+def media_adapters(args: ServerArgs, checkpoint: Checkpoint) -> list[AdapterSource]:
+    """Those that the checkpoint brings for its media, downloaded if need be."""
+    repository, found = checkpoint.repository, []
+    family = family_of(repository.read_json("config.json"))
+    if family is None or why_text_only(args, family, checkpoint.pooling is not None):
+        return []
+    for kind, name in family.adapters:
+        if repository.has(f"{name}/{CONFIG_FILE}"):
+            repository.fetch([f"{name}/{CONFIG_FILE}", f"{name}/{WEIGHT_FILES[0]}"])
+            found.append(AdapterSource(name, str((repository.folder / name).absolute())))
+        else:
+            log.warning("The checkpoint has no %s, which it needs for %s unless merged", name, kind)
+    return found
 
 
 class Senses:

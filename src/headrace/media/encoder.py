@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headrace.core.errors import LaunchError
 from headrace.core.request import Kind
+from headrace.media.messages import is_signal
 from headrace.models import Checkpoint
 
 # The language model under each family's names for it, and Janus's image generator.
@@ -30,7 +31,10 @@ class Encoder:
     def __call__(self, kind: Kind, inputs: dict[str, Tensor]) -> Tensor:
         """[tokens, hidden size]. With deepstack, what each early layer adds follows in a row."""
         model = self._model
-        inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
+        inputs = {
+            name: tensor.to(self.device, model.dtype if is_signal(name) else None)
+            for name, tensor in inputs.items()
+        }
         if model.config.model_type == "whisper":
             return _rows(model.encoder(inputs["input_features"]).last_hidden_state)
         if model.config.model_type == "phi4_multimodal":

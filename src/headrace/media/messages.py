@@ -7,6 +7,11 @@ from msgspec import Struct
 from headrace.core.request import Kind
 
 
+def is_signal(name: str) -> bool:
+    """Whether an encoder's input holds pixels or sound, and so takes the encoder's type."""
+    return "pixel_values" in name or name.endswith("input_features")
+
+
 class Greeting(Struct, frozen=True, tag=True):
     """The worker has loaded the checkpoint's processor."""
 

@@ -13,7 +13,7 @@ from transformers.video_utils import VideoMetadata
 from headrace.core.media import FAMILIES
 from headrace.core.options import ServerArgs
 from headrace.media import decode
-from headrace.media.messages import Greeting, Item, Task
+from headrace.media.messages import Greeting, Item, Task, is_signal
 
 _TEXT_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 _VIDEO_FPS, _VIDEO_FRAMES = 2.0, 32
@@ -56,7 +56,7 @@ class Processor:
         copies = len(given.get("images", [None]))
         inputs = dict(
             self._reference(
-                text=self.greeting.placeholders[kind] * copies,
+                text=[self.greeting.placeholders[kind] * copies],
                 return_text_replacement_offsets=True,
                 return_tensors="pt",
                 **given,
@@ -128,6 +128,6 @@ class Processor:
 def _compact(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if name == "pixel_attention_mask":
         tensor = tensor.bool()
-    elif "pixel_values" in name or name.endswith("input_features"):
+    elif is_signal(name):
         tensor = tensor.to(dtype)
     return tensor.contiguous()

@@ -55,6 +55,15 @@ class Repository:
             names = list_repo_files(self.hub_name, revision=self.folder.name)
         return sorted(name for name in names if "/" not in name)
 
+    def has(self, name: str) -> bool:
+        """Whether `fetch` can give this file, which may lie in a subfolder."""
+        if self.hub_name is None or (self.folder / name).is_file():
+            return (self.folder / name).is_file()
+        from huggingface_hub import file_exists
+
+        with hub_errors(self.hub_name, name):
+            return file_exists(self.hub_name, name, revision=self.folder.name)
+
     def fetch(self, names: Sequence[str]) -> list[Path]:
         absent = [name for name in names if not (self.folder / name).is_file()]
         if absent and self.hub_name is None:

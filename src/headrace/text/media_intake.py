@@ -29,9 +29,9 @@ class MediaIntake(Intake):
         self._preamble = greeting.preamble
 
     def accept(self, job: Job) -> list[Order]:
-        orders = super().accept(job)
         if not job.media:
-            return orders
+            return super().accept(job)
+        orders = super().accept(replace(job, adapter=job.adapter or self._adapter_for(job)))
         first = orders[0].request
         bound = self._bind(first.tokens, job)
         new_tokens = first.sampling.max_new_tokens
@@ -46,6 +46,11 @@ class MediaIntake(Intake):
             return replace(order, request=replace(order.request, sampling=sampling, **bound))
 
         return list(map(with_media, orders))
+
+    def _adapter_for(self, job: Job) -> str | None:
+        loaded = {each.source.lora_name: each.identity for each in self._ready.adapters}
+        kinds = {medium.kind for medium in job.media}
+        return next((loaded.get(n) for kind, n in self._family.adapters if kind in kinds), None)
 
     def _ids(self, job: Job) -> list[int]:
         prompt, media = job.prompt, job.media
