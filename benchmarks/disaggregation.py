@@ -1,6 +1,7 @@
 """Time to the first token through a prefill and a decode server, and from the decode server alone.
 
 Usage: python benchmarks/disaggregation.py [SHAPE] [--prompt-tokens 1024 8192] [-- server flags]
+Give the servers --disaggregation-transfer-backend to time another transport than TCP.
 Both servers have random weights and share the first device, with one request at a time. Prints a
 JSON line for each length, with median milliseconds. The difference is what the transfer adds.
 """

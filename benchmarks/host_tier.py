@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/host_tier.py [SHAPE] [--prefix-tokens 8192] [--folder DIR]
                                       [-- server flags]
-Starts a server with random weights and a pool that one other prompt fills. Each round uses a new
+Starts a server with random weights and a pool that two other prompts fill. Each round uses a new
 prefix, and each request adds 16 tokens of its own to it. The first round only warms up. Prints one
 JSON line: median milliseconds over HTTP, and how many times sooner than computing each place is.
 """
@@ -50,7 +50,8 @@ def one_round(server, length, stored):
 
     measure("computed", 0, 0)
     measure("device", length, 0)
-    first_token(server, tokens(length + SPARE_TOKENS - 2))
+    for _ in range(2):  # together more than the pool holds
+        first_token(server, tokens(length // 2 + SPARE_TOKENS))
     measure("host", 0, length)
     if stored:
         time.sleep(5)  # for the writes

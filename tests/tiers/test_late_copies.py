@@ -80,7 +80,9 @@ class Tiered(Harness):
             copy, after_steps, fenced = self.lanes[lane].popleft()
             assert after_steps <= self._steps_run
             self._run_copies(1 - lane, fenced[1 - lane])
-            host = self.memory.share_of(0)[0][copy.group].view(np.int64)
+            offset, nbytes, _ = self.memory.share_of(0)[copy.group]
+            host = self.memory.cells[offset:][:nbytes].view(np.int64)
+            host = host.reshape(self.memory.frames[copy.group], -1)
             device = self.runner._kv[copy.group].reshape(-1, host.shape[1])
             if lane == Lane.SAVE:
                 host[copy.frames] = device[copy.pages]

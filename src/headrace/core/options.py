@@ -268,8 +268,8 @@ class ServerArgs:
     disaggregation_bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] = option(
         8998, TIERS, "where a prefill server hands out pages"
     )
-    disaggregation_transfer_backend: Literal["tcp", "mooncake", "nixl"] = option(
-        "tcp", TIERS, "every value means tcp"
+    disaggregation_transfer_backend: Literal["tcp", "cuda_ipc", "mooncake", "nixl"] = option(
+        "tcp", TIERS, "how pages travel; tcp where another cannot work"
     )
     disaggregation_ib_device: Name | None = option(None, TIERS, "no effect: pages travel over TCP")
     disaggregation_timeout: Positive = option(

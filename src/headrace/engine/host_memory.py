@@ -13,12 +13,13 @@ from torch import Tensor
 from headrace.core.capacity import Capacity, KVGroup
 from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs
-from headrace.engine import memory
+from headrace.engine import cuda_ipc, memory
 from headrace.engine.ranks.participant import Participant
 from headrace.layers.sharding import share_kv_heads
 from headrace.parallel import Mesh
+from headrace.runner import DeviceState
 from headrace.runner.copier import Copier
-from headrace.tiers.memory import HostMemory, Layout, Piece
+from headrace.tiers.memory import PROGRESS_BYTES, HostMemory, Layout, Piece
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ _TRANSFER_BYTES = 8 * GB  # without a host tier, it holds only what is on its wa
 class HostSide:
     memory: HostMemory
     copier: Copier
+    device: torch.device
     dtypes: list[str]  # of the pools
 
 
@@ -39,33 +41,32 @@ class _Pieces(Struct, frozen=True):
     pieces: list[Piece]
 
 
-class _Block(Struct, frozen=True):
-    frames: list[int]
-    path: str = ""
+class _Frames(Struct, frozen=True):
+    counts: list[int]
 
 
 def map_host_memory(
-    participant: Participant, capacity: Capacity, pools: list[Tensor]
+    participant: Participant, capacity: Capacity, state: DeviceState
 ) -> HostSide | None:
     """Every rank calls this."""
-    args, mesh = participant.args, participant.mesh
+    args, mesh, pools = participant.args, participant.mesh, state.pools
     if not args.uses_host_memory():
         return None
     own = [_piece(group, pool, mesh) for group, pool in zip(capacity.groups, pools, strict=True)]
     layout = Layout([each.pieces for each in participant.exchange(_Pieces(own))])
-    frames = _count_frames(args, capacity, layout, pools[0].device) if mesh.rank == 0 else []
-    if mesh.size == 1:
-        buffer = mmap.mmap(-1, layout.size_bytes(frames), flags=mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):
-            buffer.madvise(mmap.MADV_HUGEPAGE)  # far quicker to pin
-    else:
-        frames, buffer = _share(participant, layout, frames)
-    host = HostMemory(layout, frames, buffer)
-    copier = Copier(pools, *host.share_of(mesh.rank), host.progress[mesh.rank])
+    device, cells = pools[0].device, None
+    frames = _count_frames(args, capacity, layout, device) if mesh.rank == 0 else []
+    frames = participant.exchange(_Frames(frames))[0].counts
+    nbytes = layout.size_bytes(frames)
+    if cuda_ipc.staging_bytes(args, device):
+        cells = cuda_ipc.share_staging(participant, device, nbytes - PROGRESS_BYTES)
+    buffer = _map(participant, nbytes if cells is None else PROGRESS_BYTES)
+    host = HostMemory(layout, frames, buffer, cells)
+    copier = Copier(state, host.cells, host.share_of(mesh.rank), host.progress[mesh.rank])
     if mesh.rank == 0:
-        tokens = max(frames) * capacity.page_size
-        log.info("Host memory for the KV of %s tokens: %.1f GB", f"{tokens:,}", len(buffer) / GB)
-    return HostSide(host, copier, [str(pool.dtype) for pool in pools])
+        kind, tokens = "Host" if cells is None else "Staging", max(frames) * capacity.page_size
+        log.info("%s memory for the KV of %s tokens: %.1f GB", kind, f"{tokens:,}", nbytes / GB)
+    return HostSide(host, copier, device, [str(pool.dtype) for pool in pools])
 
 
 def _piece(group: KVGroup, pool: Tensor, mesh: Mesh) -> Piece:
@@ -83,7 +84,11 @@ def _count_frames(
     free_bytes = memory.measure(torch.device("cpu")).free_bytes
     if device.type == "cpu":  # its pools take memory only as they fill
         free_bytes -= pool_bytes * args.dp_size
-    if args.hicache_size or args.hicache_ratio:
+    if staging_bytes := cuda_ipc.staging_bytes(args, device):
+        size = min(
+            staging_bytes, args.hicache_size * GB or (args.hicache_ratio or _RATIO) * pool_bytes
+        )
+    elif args.hicache_size or args.hicache_ratio:
         size = args.hicache_size * GB or (args.hicache_ratio or 0) * pool_bytes
         if size > free_bytes:
             raise LaunchError(
@@ -96,17 +101,19 @@ def _count_frames(
     return [max(int(pages * size / pool_bytes), 1) for pages in capacity.pages]
 
 
-def _share(
-    participant: Participant, layout: Layout, frames: list[int]
-) -> tuple[list[int], mmap.mmap]:
-    """A file without a name, which no crash leaves behind and no /dev/shm limits."""
+def _map(participant: Participant, nbytes: int) -> mmap.mmap:
+    """Ranks share a file without a name, which no crash leaves behind and no /dev/shm limits."""
+    if participant.mesh.size == 1:
+        buffer = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):
+            buffer.madvise(mmap.MADV_HUGEPAGE)  # far quicker to pin
+        return buffer
     if not hasattr(os, "memfd_create"):
         raise LaunchError("With several ranks, cache tiers and disaggregation need Linux")
     with open(os.memfd_create("headrace-host"), "r+b") as file:
-        if frames:
-            file.truncate(layout.size_bytes(frames))
-        block = participant.exchange(_Block(frames, f"/proc/{os.getpid()}/fd/{file.fileno()}"))[0]
-        with open(block.path, "r+b") as shared:
+        file.truncate(nbytes)
+        path = participant.exchange(f"/proc/{os.getpid()}/fd/{file.fileno()}")[0]
+        with open(path, "r+b") as shared:
             buffer = mmap.mmap(shared.fileno(), 0)
         participant.wait_for_all()
-    return block.frames, buffer
+    return buffer

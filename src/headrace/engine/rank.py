@@ -15,7 +15,7 @@ from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs
 from headrace.decoding import Grammars, Sampler
 from headrace.decoding.processors import Processors, load_processors
-from headrace.engine import devices, memory, sizing, speculation, state_pools
+from headrace.engine import cuda_ipc, devices, memory, sizing, speculation, state_pools
 from headrace.engine.adapter_shelf import AdapterShelf
 from headrace.engine.fitting import fit_options
 from headrace.engine.live.keeper import Keeper, make_arenas
@@ -56,7 +56,7 @@ class RankParts:
     capacity: Capacity
     runner: Runner | Pooler | Follower
     spans: Spans
-    pools: list[torch.Tensor]
+    state: DeviceState
     grammars: Grammars | None = None
     shelf: AdapterShelf | None = None
 
@@ -195,7 +195,7 @@ class Rank:
         else:
             step_bytes = self._measure_step(outline, run_trial)
             spare_bytes = (step_bytes + sizing.GPU_SPARE_BYTES) * len(self._on_device)
-            spare_bytes += self._senses.spare_bytes
+            spare_bytes += self._senses.spare_bytes + cuda_ipc.staging_bytes(args, device)
             found = memory.measure(device)
         stored_bytes = sum(loaded.weight_bytes for loaded in self._on_device)
         budget_bytes = sizing.pool_budget_bytes(args, found, stored_bytes, spare_bytes)
@@ -226,10 +226,10 @@ class Rank:
                 taps = drafts.taps, ops.zeros(shape, ops.activations)
             passes = Passes(model, state, buffers, spans, taps, branching, adapters)
             follower = Follower(passes, state, buffers)
-            return RankParts(args, ops, capacity, follower, spans, state.pools, shelf=shelf)
+            return RankParts(args, ops, capacity, follower, spans, state, shelf=shelf)
         if self._head is not None:
             pooler = Pooler(model, self._head, Passes(model, state, buffers, spans), state, buffers)
-            return RankParts(args, ops, capacity, pooler, spans, state.pools)
+            return RankParts(args, ops, capacity, pooler, spans, state)
         grammars = Grammars(
             ops,
             capacity,
@@ -248,7 +248,7 @@ class Rank:
         tapped = drafter.taps if drafter else None
         passes = Passes(model, state, buffers, spans, tapped, branching, adapters)
         runner = Runner(passes, state, buffers, sampler, drafter)
-        return RankParts(args, ops, capacity, runner, spans, state.pools, grammars, shelf=shelf)
+        return RankParts(args, ops, capacity, runner, spans, state, grammars, shelf=shelf)
 
     def record(self, parts: RankParts) -> None:
         """A GPU makes its graphs now. A CPU's recordings are cheap enough to wait for their use."""

@@ -14,11 +14,13 @@ from headrace.core.copies import CopyOrder
 from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs
 from headrace.core.seams import Gate, Ranks
+from headrace.engine.cuda_ipc import CudaIpc
 from headrace.engine.host_memory import GB, HostSide
 from headrace.stores.entry import HEADER_BYTES
 from headrace.stores.folder import Folder
 from headrace.stores.peer import Peer
 from headrace.stores.store import Store
+from headrace.stores.transport import Links, Transport
 from headrace.stores.valkey import Valkey
 from headrace.tiers.exporting import Exporting
 from headrace.tiers.fetching import Fetching
@@ -40,8 +42,6 @@ class Outside:
         self.store = _open_store(args)
         self.listener = _listen(args) if args.disaggregation_mode == "prefill" else None
         self.shares_pages = self.store is not None or args.disaggregation_mode != "null"
-        if args.disaggregation_transfer_backend != "tcp" or args.disaggregation_ib_device:
-            log.warning("Pages travel over TCP, whatever backend or device is named")
 
     @classmethod
     @contextmanager
@@ -69,7 +69,7 @@ class Tiers:
         ranks: Ranks,
         send: Callable[[CopyOrder], None],
     ) -> None:
-        self.ranks = ranks
+        self.ranks, self.copier = ranks, side.copier
         self.gates: list[Gate] = []
         self.writer: Writer | None = None
         self._closing = closing = ExitStack()
@@ -87,20 +87,26 @@ class Tiers:
             args.hicache_write_policy if args.enable_hierarchical_cache else None,
             self.writer.write if self.writer else None,
         )
+        transport = _open_transport(args, side)
         # Before the fetch, whose pins would otherwise be held while more frames are waited for.
         if outside.listener is not None:
-            rooms = Rooms(outside.listener, frames, identity, args.cluster_secret, timeout_s)
+            rooms = Rooms(
+                outside.listener, frames, identity, args.cluster_secret, timeout_s, transport
+            )
             closing.callback(rooms.close)
             self.ranks = exporting = Exporting(self.host, rooms, ranks, timeout_s)
             self.gates.append(exporting)
         decodes = args.disaggregation_mode == "decode"
         if store is not None or decodes:
+            if (links := Links(transport) if transport else None) is not None:
+                closing.callback(links.close)
             peer_of = partial(
                 Peer,
                 identity=identity,
                 secret=args.cluster_secret,
                 timeout_s=timeout_s,
                 entry_bytes=HEADER_BYTES + max(side.memory.layout.page_bytes),
+                links=links,
             )
             policy = args.hicache_storage_prefetch_policy
             fetching = Fetching(self.host, store, policy, peer_of if decodes else None, timeout_s)
@@ -124,6 +130,19 @@ def _open_store(args: ServerArgs) -> Store | None:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "headrace", "kv")
     folder = Path(args.hicache_storage_dir or default).expanduser()
     return Folder(folder, int(args.hicache_storage_size * GB))
+
+
+def _open_transport(args: ServerArgs, side: HostSide) -> Transport | None:
+    backend = args.disaggregation_transfer_backend
+    if backend == "tcp" or args.disaggregation_mode == "null":
+        return None
+    try:
+        if backend == "cuda_ipc":
+            return CudaIpc(args, side.memory.cells, side.device)
+        raise OSError("it is not built in")
+    except OSError as error:
+        log.warning("Pages travel over TCP instead of %s: %s", backend, error)
+        return None
 
 
 def _listen(args: ServerArgs) -> socket.socket:

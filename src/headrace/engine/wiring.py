@@ -80,7 +80,7 @@ def build(args: ServerArgs, *, ops: Ops | None = None, depth: int | None = None)
                 rank.agree_on_capacity(partial(_run_trial, team, depth, generates))
             )
         cache, tiers = _make_cache(parts), None
-        if side := map_host_memory(team, parts.capacity, parts.pools):
+        if side := map_host_memory(team, parts.capacity, parts.state):
             with _timed(timings, "tiers"):
                 identity = identify(checkpoint, parts, side) if outside.shares_pages else b""
             ranks = _make_ranks(team, parts)

@@ -46,10 +46,16 @@ class Passes:
         self._adapters = adapters
         self._compacts = branching and self.mesh.is_last_stage
         self._body = Replays(self._ops, buffers.token_buckets, self._run_layers)
+        # For a step that overlaps a load. Waits in the usual recordings would slow every step.
+        self._guarded_body = Replays(
+            self._ops, buffers.token_buckets, partial(self._run_layers, guarded=True)
+        )
         self._compaction = Replays(self._ops, buffers.node_buckets, self._keep_paths)
 
     def record_all(self) -> None:
         self._body.record_all()
+        if self._state.incoming.possible and self._model.blocks:
+            self._guarded_body.record_all()
         if self._compacts:
             self._compaction.record_all()
 
@@ -61,9 +67,15 @@ class Passes:
         if not mesh.is_first_stage:
             for tensor in self._crossing(layers.start):
                 mesh.receive(self._ops, tensor[:padded_tokens])
+        incoming = self._state.incoming
         if given := self._spans.given(plan, shape, self._state.arrivals):
+            incoming.finish()
             self._run_layers(padded_tokens, given)
+        elif incoming.waits and self._model.blocks:  # Transformers' code takes all pools at once
+            self._guarded_body(padded_tokens)
+            incoming.finish()
         else:
+            incoming.finish()
             self._body(padded_tokens)
         if not mesh.is_last_stage:
             for tensor in self._crossing(layers.stop):
@@ -119,12 +131,16 @@ class Passes:
             return [self._buffers.hidden]
         return [self._buffers.hidden, self._taps[1]]
 
-    def _run_layers(self, padded_tokens: int, given: tuple[Tensor, Tensor] | None = None) -> None:
+    def _run_layers(
+        self, padded_tokens: int, given: tuple[Tensor, Tensor] | None = None, guarded: bool = False
+    ) -> None:
         mesh, kept = self.mesh, self._buffers.hidden[:padded_tokens]
         batch = self._inputs.gather(padded_tokens)
         if mesh.is_last_stage:
             mesh.broadcast(self._ops, *vars(batch.tokens).values())
         batch = self._spans.positioned(batch, given is not None)
+        if guarded:
+            batch = self._state.incoming.guarding(self._ops, batch)
         taps = self._taps and (self._taps[0], self._taps[1][:padded_tokens])
         hidden = self._model.forward(batch, None if mesh.is_first_stage else kept, taps, given)
         if hidden is not kept:

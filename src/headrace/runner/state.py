@@ -8,6 +8,7 @@ from headrace.core.plan import Arrival, Plan
 from headrace.decoding.transfer import upload
 from headrace.kernels.operands import Accepted, Heads, RowState, Tokens, Trees
 from headrace.kernels.reference import Ops
+from headrace.runner.incoming import Incoming
 
 
 def heads_of(group: KVGroup) -> Heads | None:
@@ -31,6 +32,7 @@ class DeviceState:
                 self.pools.append(pool.unflatten(0, (group.layers, pages)))
         self.recurrent = [group for group, heads in enumerate(self.heads) if heads is None]
         self.layers = [pool.unbind() for pool in self.pools]
+        self.incoming = Incoming(len(self.pools[0]))
         table_shape = capacity.rows, capacity.row_pages
         self.tables = [ops.zeros(table_shape, torch.int32) for _ in capacity.groups]
         tree_shape = capacity.rows, capacity.max_width

@@ -4,12 +4,14 @@ import hmac
 import secrets
 import socket
 import struct
+from types import UnionType
 from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from headrace.stores.store import Name
+from headrace.stores.transport import Window
 
 Message = TypeVar("Message")
 
@@ -35,11 +37,19 @@ class Claim(Struct, frozen=True):
     room: int
     identity: bytes
     names: list[Name]
+    transport: str | None = None  # by which it could read frames in place
 
 
 class Offer(Struct, frozen=True):
     has: list[bool]
     refusal: str | None = None
+    window: Window | None = None
+
+
+class Pull(Struct, frozen=True):
+    """In place of a list of names: asks where their frames lie, instead of for their entries."""
+
+    names: list[Name]
 
 
 class Line:
@@ -79,7 +89,7 @@ class Line:
     def tell(self, message: object) -> None:
         self.send(msgspec.msgpack.encode(message))
 
-    def hear(self, kind: type[Message]) -> Message:
+    def hear(self, kind: type[Message] | UnionType) -> Message:
         try:
             return msgspec.msgpack.decode(self.receive(_MESSAGE_BYTES), type=kind)
         except (msgspec.DecodeError, ValueError, RecursionError):

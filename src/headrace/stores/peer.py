@@ -6,12 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from headrace.core.request import Handoff
-from headrace.stores.line import GREETING_S, Claim, Line, Offer
+from headrace.stores.line import GREETING_S, Claim, Line, Offer, Pull
 from headrace.stores.store import Name
+from headrace.stores.transport import Link, Links, Window
 
 
 class Peer:
-    """`has` is asked once and then `get`, which raises at its end unless the prompt succeeded."""
+    """`has` is asked once, and then `get`, or `locate` if it has left a `link`.
+
+    Both raise at their end unless the prompt succeeded.
+    """
 
     def __init__(
         self,
@@ -20,10 +24,14 @@ class Peer:
         secret: str | None,
         timeout_s: float,
         entry_bytes: int,
+        links: Links | None,
     ) -> None:
         self._handoff, self._identity, self._secret = handoff, identity, secret
         self._timeout_s, self._entry_bytes = timeout_s, entry_bytes
         self._socket: socket.socket | None = None
+        self._links = links
+        self.link: Link | None = None
+        self.window: Window | None = None
 
     def __str__(self) -> str:
         return f"the prefill server at {self._handoff.host}:{self._handoff.port}"
@@ -34,18 +42,33 @@ class Peer:
         self._line = Line(self._socket)
         self._line.answer_greeting(self._secret)
         self._socket.settimeout(self._timeout_s)
-        self._line.tell(Claim(self._handoff.room, self._identity, list(names)))
+        transport = self._links.transport.name if self._links else None
+        self._line.tell(Claim(self._handoff.room, self._identity, list(names), transport))
         offer = self._line.hear(Offer)
         if offer.refusal is not None or len(offer.has) != len(names):
             raise OSError(f"it refused: {offer.refusal!r:.200}")
+        if self._links is not None:
+            self.link, self.window = self._links.to(str(self), offer.window), offer.window
         return offer.has
 
     def get(self, names: Sequence[Name]) -> Iterator[memoryview]:
         self._line.tell(list(names))
         for _ in names:
             yield self._line.receive(self._entry_bytes)
-        if not self._line.hear(bool):
-            raise OSError("the prompt failed there")
+        self._hear_verdict()
+
+    def locate(self, names: Sequence[Name]) -> Iterator[list[int]]:
+        """Their frames in the `window`, some at a time. Each must be read before the next come."""
+        self._line.tell(Pull(list(names)))
+        left = len(names)
+        while left:
+            if not 0 < len(frames := self._line.hear(list[int])) <= left:
+                raise OSError("it sent a malformed message")
+            left -= len(frames)
+            yield frames
+        # No checksum guards these reads. An answer to this proves that it held the frames so long.
+        self._line.tell(True)
+        self._hear_verdict()
 
     def interrupt(self) -> None:
         """From another thread: end whatever is being waited for."""
@@ -53,9 +76,19 @@ class Peer:
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
 
+    def unlink(self) -> None:
+        """After a failure: it may be dead, and a link would keep its memory from being freed."""
+        if self._links is not None:
+            self._links.forget(str(self))
+
     def close(self) -> None:
+        self.link = None
         if self._socket is not None:
             self._socket.close()
+
+    def _hear_verdict(self) -> None:
+        if not self._line.hear(bool):
+            raise OSError("the prompt failed there")
 
     def _connect(self) -> socket.socket:
         host, port = self._handoff.host, self._handoff.port

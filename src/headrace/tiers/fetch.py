@@ -11,7 +11,9 @@ from headrace.cache.pool import MISSING
 from headrace.cache.retention import Retention, needed_of
 from headrace.core.arrays import Flags, Ints
 from headrace.stores import entry
+from headrace.stores.peer import Peer
 from headrace.stores.store import Name, Source, Store
+from headrace.stores.transport import Rows, Unsettled
 from headrace.tiers.frames import Frames
 from headrace.tiers.storage import names_at
 
@@ -52,7 +54,7 @@ class Fetch:
         if (new := self._reserve(self._ask(store), self._frames.room())) is not None:
             self._read(store, new, keep)
 
-    def from_peer(self, peer: Source, deadline_s: float) -> None:
+    def from_peer(self, peer: Peer, deadline_s: float) -> None:
         """Pages come before the prompt is known to be sound, so none is usable before the end."""
 
         def check(name: Name, frame: int | None) -> None:
@@ -65,7 +67,7 @@ class Fetch:
         while (new := self._reserve(offered, self._frames.memory.frames)) is None:
             if self.cancelled.wait(_ROOM_POLL_S) or time.monotonic() > deadline_s:
                 raise OSError("there is no room in host memory; raise --hicache-size")
-        if self._read(peer, new, check):
+        if self._read(peer, new, check) if peer.link is None else self._pull(peer, new):
             self._frames.name(new, self.keys)
 
     def _ask(self, source: Source) -> Flags:
@@ -95,6 +97,26 @@ class Fetch:
             else:
                 self.pinned = np.maximum(found, new)
             return new
+
+    def _pull(self, peer: Peer, new: Ints) -> bool:
+        """Copy the peer's frames straight into these. False if cut short."""
+        assert peer.link is not None and peer.window is not None
+        names, places = names_at(self.keys, new != MISSING)
+        for sources in peer.locate(names):
+            if self.cancelled.is_set():
+                return False
+            batch, places = places[: len(sources)], places[len(sources) :]
+            copies: list[Rows] = []
+            for (group, position), source in zip(batch, sources, strict=True):
+                frame = int(new[group, position])
+                copies += self._frames.memory.copies_from(peer.window, source, group, frame)
+            try:
+                peer.link.read(copies)
+            except Unsettled:
+                for place in batch:  # they stay pinned for good, so a late write harms nothing
+                    self.pinned[place] = MISSING
+                raise
+        return True
 
     def _read(self, source: Source, new: Ints, took: Callable[[Name, int | None], None]) -> bool:
         """`took` hears of each entry's frame, or None if it is damaged. False if cut short."""

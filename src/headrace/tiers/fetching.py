@@ -111,6 +111,8 @@ class Fetching:
                 with closing(peer):
                     fetch.from_peer(peer, deadline_s)
             except OSError as error:
+                if not fetch.cancelled.is_set():
+                    peer.unlink()
                 if lacking and (not fetch.cancelled.is_set() or time.monotonic() >= deadline_s):
                     log.warning("Computing a prompt here, for want of %s: %s", peer, error)
             finally:

@@ -2,12 +2,14 @@
 
 Each rank's piece of a frame lies in a region of its own, so that its copies are long runs. A whole
 page, as stores see it, is [layers, halves, KV heads, bytes] however the ranks divide it.
+For CUDA IPC the frames lie in a GPU's memory instead, and only the ranks' progress is on the host.
 """
 
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import TypeAlias
 
 import numpy as np
@@ -15,11 +17,13 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from headrace.core.arrays import Keys
-from headrace.core.copies import Lane
+from headrace.core.copies import Cells, Lane, Share
+from headrace.stores.transport import Rows, Strip, Window
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
 _ALIGNMENT = 2**16  # the largest page of common kernels: pinned ranges must not share one
+PROGRESS_BYTES = _ALIGNMENT
 
 
 class Piece(Struct, frozen=True):
@@ -59,41 +63,88 @@ class Layout:
     def size_bytes(self, frames: Sequence[int]) -> int:
         groups = zip(self.regions, frames, strict=True)
         sizes = (count * math.prod(r.piece.shape) for regions, count in groups for r in regions)
-        return _ALIGNMENT + sum(map(_aligned, sizes))
+        return PROGRESS_BYTES + sum(map(_aligned, sizes))
 
 
 class HostMemory:
-    def __init__(self, layout: Layout, frames: Sequence[int], buffer: mmap.mmap) -> None:
-        self.layout, self.frames = layout, frames
-        memory, offset = np.frombuffer(buffer, np.uint8), _ALIGNMENT
-        self.progress: Keys = memory[:offset].view(np.int64).reshape(-1, len(Lane))[: layout.ranks]
-        self._parts: list[list[tuple[_Region, Bytes]]] = []
-        for regions, count in zip(layout.regions, frames, strict=True):
-            self._parts.append([])
-            for region in regions:
-                size = count * math.prod(region.piece.shape)
-                self._parts[-1].append((region, memory[offset:][:size].reshape(count, -1)))
-                offset += _aligned(size)
+    """`buffer` begins with the progress. The frames follow it, unless `cells` are given."""
 
-    def share_of(self, rank: int) -> tuple[list[Bytes | None], list[bool]]:
-        """By group, the rank's pieces of all frames, and whether it is the one to write them."""
-        own = [next((p for p in parts if rank in p[0].ranks), None) for parts in self._parts]
-        saves = [part is not None and part[0].ranks[0] == rank for part in own]
-        return [None if part is None else part[1] for part in own], saves
+    def __init__(
+        self, layout: Layout, frames: Sequence[int], buffer: mmap.mmap, cells: Cells | None = None
+    ) -> None:
+        self.layout, self.frames = layout, frames
+        memory, offset = np.frombuffer(buffer, np.uint8), 0
+        progress = memory[:PROGRESS_BYTES].view(np.int64)
+        self.progress: Keys = progress.reshape(-1, len(Lane))[: layout.ranks]
+        self.cells = memory[PROGRESS_BYTES:] if cells is None else cells
+        self.strips: list[list[Strip]] = []  # one for each region
+        for regions, count in zip(layout.regions, frames, strict=True):
+            self.strips.append([])
+            for region in regions:
+                piece = region.piece
+                strip = Strip(offset, region.first_layer, piece.first_head, piece.shape)
+                self.strips[-1].append(strip)
+                offset += _aligned(count * math.prod(piece.shape))
+
+    def share_of(self, rank: int) -> list[Share | None]:
+        shares: list[Share | None] = [None] * len(self.frames)
+        for group, count in enumerate(self.frames):
+            for region, strip in zip(self.layout.regions[group], self.strips[group], strict=True):
+                if rank in region.ranks:
+                    nbytes = count * math.prod(strip.shape)
+                    shares[group] = Share(strip.offset, nbytes, region.ranks[0] == rank)
+        return shares
 
     def done(self, lane: Lane) -> int:
         """The last serial that every rank has finished."""
         return int(self.progress[:, lane].min())
 
     def read(self, group: int, frame: int, page: Bytes) -> None:
-        whole = page.reshape(self.layout.shapes[group])
-        for region, frames in self._parts[group]:
-            whole[region.place] = frames[frame].reshape(region.piece.shape)
+        for part, span in self._parts(group, frame, page):
+            part[:] = self.cells[span].reshape(part.shape)
 
     def write(self, group: int, frame: int, page: Bytes) -> None:
+        for part, span in self._parts(group, frame, page):
+            self.cells[span] = part.ravel()
+
+    def copies_from(self, window: Window, source: int, group: int, frame: int) -> list[Rows]:
+        """What fills a frame from one of another server, however its ranks divide a page."""
+        strips = window.strips[group] if group < len(window.strips) else []
+        pairs = product(self.strips[group], strips)
+        copies = [rows for own, theirs in pairs if (rows := _overlap(own, frame, theirs, source))]
+        wanted = sum(math.prod(own.shape) for own in self.strips[group])
+        if sum(copy.rows * copy.width for copy in copies) != wanted or not all(
+            0 <= copy.source <= window.nbytes - (copy.rows - 1) * copy.source_pitch - copy.width
+            for copy in copies
+        ):
+            raise OSError("its frames do not lie as it says")
+        return copies
+
+    def _parts(self, group: int, frame: int, page: Bytes) -> Iterator[tuple[Bytes, slice]]:
+        """Each region's part of a page, and where that lies in the cells."""
         whole = page.reshape(self.layout.shapes[group])
-        for region, frames in self._parts[group]:
-            frames[frame].reshape(region.piece.shape)[:] = whole[region.place]
+        for region, strip in zip(self.layout.regions[group], self.strips[group], strict=True):
+            size = math.prod(strip.shape)
+            start = strip.offset + int(frame) * size
+            yield whole[region.place], slice(start, start + size)
+
+
+def _overlap(own: Strip, frame: int, theirs: Strip, source: int) -> Rows | None:
+    """A row for each layer and half, of the heads that both strips hold."""
+    both = own, theirs
+    layer, head = max(s.first_layer for s in both), max(s.first_head for s in both)
+    layers = min(s.first_layer + s.shape[0] for s in both) - layer
+    heads = min(s.first_head + s.shape[2] for s in both) - head
+    if layers <= 0 or heads <= 0:
+        return None
+    _, halves, _, width = own.shape
+
+    def end(strip: Strip, frame: int) -> tuple[int, int]:
+        pitch = strip.shape[2] * width
+        row = (frame * strip.shape[0] + layer - strip.first_layer) * halves
+        return strip.offset + row * pitch + (head - strip.first_head) * width, pitch
+
+    return Rows(*end(own, frame), *end(theirs, source), layers * halves, heads * width)
 
 
 def _regions(pieces: Sequence[Piece]) -> list[_Region]:

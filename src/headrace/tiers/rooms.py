@@ -4,14 +4,17 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import takewhile
 
 from headrace.cache.pool import MISSING
 from headrace.core.arrays import Ints
+from headrace.core.copies import address_of
 from headrace.stores import entry
-from headrace.stores.line import Claim, Line, Offer
+from headrace.stores.line import Claim, Line, Offer, Pull
 from headrace.stores.store import Name
+from headrace.stores.transport import Transport, Window
 from headrace.tiers.frames import Frames
 from headrace.tiers.storage import POLL_S, names_at
 
@@ -19,6 +22,7 @@ log = logging.getLogger(__name__)
 
 # How long a finished prompt keeps its frames for a decode server that has not come.
 LEASE_S = 10.0
+_PULLED_FRAMES = 32  # at a time: the most that one read which never ends can take out of use
 
 
 class Room:
@@ -66,9 +70,11 @@ class Rooms:
         identity: bytes,
         secret: str | None,
         timeout_s: float,
+        transport: Transport | None,
     ) -> None:
         self._listener, self._frames, self.identity = listener, frames, identity
         self._secret, self._timeout_s = secret, timeout_s
+        self._transport = transport
         self._rooms: dict[int, Room] = {}
         self._opened = threading.Condition()
         self._closed = False
@@ -140,21 +146,45 @@ class Rooms:
             return room
 
     def _send(self, line: Line, claim: Claim, room: Room) -> None:
-        has = [name in room.places for name in claim.names]
-        line.tell(Offer(has))
+        has, window = [name in room.places for name in claim.names], self._window_for(claim)
+        line.tell(Offer(has, window=window))
         if not any(has):
             return
-        frames, memory = room.frames, self._frames.memory
-        assert frames is not None
-        blanks = [entry.blank(size) for size in memory.layout.page_bytes]
-        for name in line.hear(list[Name]):
-            place = room.places.get(name)
-            if place is None or not room.await_page(place[1], self._timeout_s):
-                return
-            while not self._frames.filled(frames[:, place[1], None]):
-                time.sleep(POLL_S)
-            whole, page = blanks[name.group]
-            memory.read(name.group, frames[place], page)
-            entry.seal(whole, claim.identity, name)
-            line.send(whole)
+        memory = self._frames.memory
+        wanted: list[Name] | Pull = line.hear(list[Name] | Pull)
+        if isinstance(wanted, Pull):
+            for batch in self._as_filled(room, wanted.names, _PULLED_FRAMES):
+                line.tell([frame for _, frame in batch])
+            line.hear(bool)  # it has read them all
+        else:
+            blanks = [entry.blank(size) for size in memory.layout.page_bytes]
+            for [(name, frame)] in self._as_filled(room, wanted, 1):
+                whole, page = blanks[name.group]
+                memory.read(name.group, frame, page)
+                entry.seal(whole, claim.identity, name)
+                line.send(whole)
         line.tell(room.await_end(self._timeout_s))
+
+    def _window_for(self, claim: Claim) -> Window | None:
+        if self._transport is None or self._transport.name != claim.transport:
+            return None
+        cells, strips = self._frames.memory.cells, self._frames.memory.strips
+        return Window(self._transport.handle, address_of(cells), cells.nbytes, strips)
+
+    def _as_filled(
+        self, room: Room, names: Sequence[Name], most: int
+    ) -> Iterator[list[tuple[Name, int]]]:
+        """The names with their frames, as soon as those hold their pages."""
+        frames = room.frames
+        assert frames is not None
+        if not all(name in room.places for name in names):
+            raise OSError("it asked for a page that was not offered")
+        while names:
+            if not room.await_page(room.places[names[0]][1], self._timeout_s):
+                raise OSError("the prompt has failed or is late")
+            batch = list(takewhile(lambda name: room.places[name][1] < room.copied, names[:most]))
+            places = [room.places[name] for name in batch]
+            while not self._frames.filled(frames[:, [position for _, position in places]]):
+                time.sleep(POLL_S)
+            yield [(name, int(frames[place])) for name, place in zip(batch, places, strict=True)]
+            names = names[len(batch) :]

@@ -23,7 +23,9 @@ class Traffic:
 
     def copy(self, lane: Lane, pages: Ints, frames: Ints) -> None:
         """Copy wherever there is a frame, which stays pinned meanwhile."""
-        for group, (own_pages, own_frames) in enumerate(zip(pages, frames, strict=True)):
+        # The first group goes last: it is the largest, and the one whose load a step overlaps.
+        for group in reversed(range(len(pages))):
+            own_pages, own_frames = pages[group], frames[group]
             if (where := own_frames != MISSING).any():
                 serial = self._ordered[lane] = self._ordered[lane] + 1
                 self._last_copy[group][lane, own_pages[where]] = serial

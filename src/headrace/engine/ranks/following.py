@@ -113,7 +113,7 @@ def follow(member: Member, depth: int) -> None:
     rank = Rank(member, open_model(member.args), depth)
     parts = rank.assemble(rank.agree_on_capacity(lambda trial: _obey(member, trial)))
     try:
-        host = map_host_memory(member, parts.capacity, parts.pools)
+        host = map_host_memory(member, parts.capacity, parts.state)
         rank.record(parts)
         gc.collect()
         gc.freeze()
