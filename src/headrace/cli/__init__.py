@@ -54,6 +54,13 @@ def _train_draft(words: list[str]) -> int:
     return train_draft(words)
 
 
+def _calibrate_channels(words: list[str]) -> int:
+    """rank a model's channels for double sparsity"""
+    from headrace.cli.calibrate import calibrate_channels
+
+    return calibrate_channels(words)
+
+
 def _bench(words: list[str]) -> int:
     """measure a server or an engine"""
     from headrace.cli.bench import bench
@@ -73,13 +80,14 @@ _COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "plan": _plan,
     "chat": _chat,
     "train-draft": _train_draft,
+    "calibrate-channels": _calibrate_channels,
     "bench": _bench,
     "version": _version,
 }
 
 
 def _usage() -> str:
-    lines = (f"  {name:<13}{command.__doc__}" for name, command in _COMMANDS.items())
+    lines = (f"  {name:<20}{command.__doc__}" for name, command in _COMMANDS.items())
     return "usage: headrace COMMAND [MODEL] [flags]\n\n" + "\n".join(lines)
 
 

@@ -73,7 +73,11 @@ def _parser() -> argparse.ArgumentParser:
         ("--seed", 0, 0, 2**63 - 1, "for sampling, the first weights and the order of batches"),
     ):
         add(
-            flag, metavar="N", type=_whole(least, most), default=default, help=f"{text} [{default}]"
+            flag,
+            metavar="N",
+            type=whole_number(least, most),
+            default=default,
+            help=f"{text} [{default}]",
         )
     return parser
 
@@ -82,7 +86,7 @@ def _path(word: str) -> Path:
     return Path(word).expanduser()
 
 
-def _whole(least: int, most: int) -> Callable[[str], int]:
+def whole_number(least: int, most: int) -> Callable[[str], int]:
     def convert(word: str) -> int:
         if not word.isdecimal() or not least <= int(word) <= most:
             raise argparse.ArgumentTypeError(f"must be a whole number from {least} to {most}")

@@ -25,6 +25,7 @@ class KVGroup:
     window: int | None = None
     latent: int = 0
     chunked: bool = False  # a token sees only the part of its window that lies in its own chunk
+    sparse_from: int | None = None  # with double sparsity, the fewest keys at which it applies
     state_size: int = 0
     all_kv_heads: int = 1  # those of all tensor-parallel ranks, each counted once
 

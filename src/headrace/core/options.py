@@ -33,6 +33,7 @@ API = "API"
 MEDIA = "images, video and audio"
 SAMPLING = "sampling"
 SPECULATION = "speculative decoding"
+SPECIALIST = "double sparsity and multiplexing"
 LORA = "LoRA"
 PARALLELISM = "parallelism"
 TIERS = "cache tiers and disaggregation"
@@ -200,6 +201,21 @@ class ServerArgs:
         False, SPECULATION, "verify whole drafts, even where that is slower"
     )
 
+    enable_double_sparsity: bool = option(
+        False, SPECIALIST, "decode long contexts from a few of their keys; approximate"
+    )
+    ds_channel_config_path: Name | None = option(
+        None, SPECIALIST, "its file, from `headrace calibrate-channels`"
+    )
+    ds_heavy_channel_num: Count = option(32, SPECIALIST, "channels on which keys are chosen")
+    ds_heavy_token_num: Annotated[int, Meta(ge=1, le=16384)] = option(
+        256, SPECIALIST, "keys that each head attends to"
+    )
+    ds_heavy_channel_type: Literal["qk", "q", "k"] = option(
+        "qk", SPECIALIST, "whether queries, keys or both make a channel heavy"
+    )
+    ds_sparse_decode_threshold: Index = option(4096, SPECIALIST, "shorter rows attend to all keys")
+
     enable_lora: bool = option(False, LORA, "make room for adapters; --lora-paths does too")
     lora_paths: list[Name | Json] | dict[str, Name] | None = option(
         None, LORA, "adapters to load: PATH, NAME=PATH, or JSON with lora_name, lora_path, pinned"
@@ -312,6 +328,7 @@ class ServerArgs:
         if parse_sources(self.lora_paths):
             object.__setattr__(self, "enable_lora", True)
         self._check_together()
+        self._check_exclusions()
         self._check_nodes()
 
     def _check_together(self) -> None:
@@ -346,6 +363,13 @@ class ServerArgs:
         for name, needed in _NEEDS.items():
             if getattr(self, name) and not getattr(self, needed):
                 raise LaunchError(f"{flag_of(name)} needs {flag_of(needed)}")
+
+    def _check_exclusions(self) -> None:
+        defaults = {spec.name: spec.default for spec in fields(self)}
+        for name, others in _EXCLUDES.items():
+            for other in others if getattr(self, name) else ():
+                if getattr(self, other) != defaults[other]:
+                    raise LaunchError(f"{flag_of(name)} cannot be combined with {flag_of(other)}")
 
     def _check_nodes(self) -> None:
         if self.node_rank >= self.nnodes:
@@ -399,7 +423,12 @@ class ServerArgs:
 _HOST_AND_PORT = re.compile(
     r"(?:tcp://)?(\[[0-9a-f:.]+\]|(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?):(\d{1,5})", re.ASCII | re.I
 )
+_EXCLUDES = {
+    "enable_double_sparsity": ("enable_deterministic_inference", "speculative_algorithm"),
+}
 _NEEDS = {
+    "enable_double_sparsity": "ds_channel_config_path",
+    "ds_channel_config_path": "enable_double_sparsity",
     "enable_weights_cpu_backup": "enable_memory_saver",
     "hicache_storage_backend": "enable_hierarchical_cache",
     "hicache_storage_dir": "hicache_storage_backend",

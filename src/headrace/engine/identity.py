@@ -13,7 +13,8 @@ from headrace.engine.rank import RankParts
 from headrace.models import Checkpoint
 from headrace.stores.entry import VERSION
 
-_STRETCHED_ROPE = re.compile(r'"(dynamic|longrope|su)"')  # these depend on the served context
+# These depend on the served context.
+_STRETCHED_ROPE = re.compile(r'"(dynamic|longrope|su|dual_chunk_attention_config)"')
 _READERS = 8
 
 
@@ -22,7 +23,7 @@ def identify(checkpoint: Checkpoint, parts: RankParts, host: HostSide) -> bytes:
     args, ops, capacity = parts.args, parts.ops, parts.capacity
     config = checkpoint.repository.read_json("config.json"), args.json_model_override_args
     stretched = _STRETCHED_ROPE.search(json.dumps(config))
-    facts = {
+    facts: dict[str, object] = {
         "version": VERSION,
         "weights": _weights(checkpoint),
         "config": config,
@@ -34,6 +35,10 @@ def identify(checkpoint: Checkpoint, parts: RankParts, host: HostSide) -> bytes:
         "precision": [str(ops.dtype), args.quantization, args.torchao_config],
         "transformers": checkpoint.falls_back,
     }
+    if args.ds_channel_config_path is not None:  # it orders the channels of stored keys
+        chosen = {name: value for name, value in vars(args).items() if name.startswith("ds_")}
+        channels = _digest(Path(args.ds_channel_config_path).expanduser())
+        facts["sparsity"] = chosen | {"ds_channel_config_path": channels}
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()[:16]
 
 

@@ -21,6 +21,7 @@ from headrace.engine.fitting import fit_options
 from headrace.engine.live.keeper import Keeper, make_arenas
 from headrace.engine.ranks.participant import Participant, share_device
 from headrace.engine.senses import Senses, media_adapters
+from headrace.engine.sparsity import enable_sparsity
 from headrace.kernels.reference import Ops
 from headrace.layers.pooled_head import PooledHead
 from headrace.models import (
@@ -149,6 +150,8 @@ class Rank:
         self._shelf, slots = shelf, shelf.slots if shelf else None
         with ops.within(arenas.get("weights")):
             self._model = build_model(config, ops, mesh, self._context, slots)
+        if args.enable_double_sparsity:
+            enable_sparsity(args, self._model)
         slot_bytes = shelf.allocate() if shelf else 0  # outside the arena, to outlive a release
         self._head = PooledHead(self._model, checkpoint.pooling) if checkpoint.pooling else None
         load_drafter = None

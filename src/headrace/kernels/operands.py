@@ -52,6 +52,7 @@ class Heads:
 
     With `latent`, no values are stored: they are that many leading channels of the keys.
     When `chunked`, the window does not slide: it begins anew at each multiple of its length.
+    A row with one token in a step, and at least `sparse_from` keys, is left to `attend_sparsely`.
     """
 
     query_heads: int
@@ -60,6 +61,7 @@ class Heads:
     window: int | None = None
     latent: int = 0
     chunked: bool = False
+    sparse_from: int | None = None
 
     @property
     def halves(self) -> int:

@@ -1,5 +1,8 @@
 """Multi-head and grouped-query attention over paged keys."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 from torch import Tensor
 
 from headrace.core.capacity import KVGroup
@@ -8,6 +11,15 @@ from headrace.layers.linear import ColumnLinear, RowLinear, interleaved
 from headrace.layers.rope import Rotary
 from headrace.layers.sharding import share_heads
 from headrace.layers.weights import Scope, Weight
+
+# How a layer's queries meet its pages, once the step's keys are in them.
+Mix: TypeAlias = Callable[["Attention", Tensor, Tensor, Paging, Tokens], Tensor]
+
+
+def mix_plainly(
+    layer: "Attention", queries: Tensor, pages: Tensor, paging: Paging, tokens: Tokens
+) -> Tensor:
+    return layer.attend(pages, paging, queries, layer.heads, tokens, None)
 
 
 class Attention:
@@ -36,8 +48,9 @@ class Attention:
         output_gate: bool = False,
         names: tuple[str, str, str, str] = ("q_proj", "k_proj", "v_proj", "o_proj"),
         transposed: bool = False,
+        mix: Mix = mix_plainly,
     ) -> None:
-        self.ops = scope.ops
+        self.ops, self.mix = scope.ops, mix
         queries, keys = share_heads(heads, scope.mesh)
         # A window that no sequence outgrows hides nothing, and full attention shares more work.
         window = heads.window if heads.window and heads.window < scope.context_tokens else None
@@ -82,16 +95,26 @@ class Attention:
         tokens: Tokens,
         add_to: Tensor | None,
     ) -> Tensor:
-        ops, heads = self.ops, self.heads
+        ops = self.ops
         queries = self.remember(x, norm, pages, paging, tokens)
         if self.tempering is not None:
             ops.temper(queries, tokens.positions, *self.tempering)
-        mixed = ops.attend(
-            queries, heads, pages, paging, tokens, self.scale, self.softcap, sinks=self.sinks
-        )
+        mixed = self.mix(self, queries, pages, paging, tokens)
         if self.gates is not None:
             mixed = ops.gate(mixed, self.gates(x, norm))
         return self.output(mixed, add_to)
+
+    def attend(
+        self,
+        pages: Tensor,
+        paging: Paging,
+        queries: Tensor,
+        heads: Heads,
+        tokens: Tokens,
+        lse: Tensor | None,
+    ) -> Tensor:
+        place = heads, pages, paging, tokens
+        return self.ops.attend(queries, *place, self.scale, self.softcap, lse, self.sinks)
 
     def remember(
         self, x: Tensor, norm: Norm | None, pages: Tensor, paging: Paging, tokens: Tokens

@@ -167,6 +167,7 @@ class Rotary:
     theta: float
     scaling: Scaling
     max_positions: int
+    period: int | None = None  # positions start again at its multiples
 
     def __post_init__(self) -> None:
         if self.channels < 4 or self.channels % 2:
@@ -183,7 +184,8 @@ class Rotary:
     def fill(self, table: Tensor) -> None:
         # Angles are rounded to float32, as they were in training.
         frequencies = self.scaling.frequencies(self, len(table)).to(table.device)
-        angles = torch.arange(len(table), device=table.device).float().outer(frequencies)
+        positions = torch.arange(len(table), device=table.device) % (self.period or len(table))
+        angles = positions.float().outer(frequencies)
         cosines, sines = table.chunk(2, 1)
         torch.cos(angles, out=cosines)
         torch.sin(angles, out=sines)

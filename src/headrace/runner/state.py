@@ -15,7 +15,7 @@ def heads_of(group: KVGroup) -> Heads | None:
     if group.state_size:
         return None
     shape = group.query_heads, group.kv_heads, group.head_dim
-    return Heads(*shape, group.window, group.latent, group.chunked)
+    return Heads(*shape, group.window, group.latent, group.chunked, group.sparse_from)
 
 
 class DeviceState:

@@ -15,6 +15,7 @@ from headrace.kernels.gpu import beams as beam_search
 from headrace.kernels.gpu import (
     delta,
     drafting,
+    dual_chunks,
     head_gains,
     hopper,
     low_rank,
@@ -27,11 +28,15 @@ from headrace.kernels.gpu.chain import Chip
 from headrace.kernels.gpu.experts import GpuExperts
 from headrace.kernels.gpu.graphs import Graphs
 from headrace.kernels.gpu.latent import LatentAttention
+from headrace.kernels.gpu.latent.forms import FormDivider
 from headrace.kernels.gpu.paged import PagedAttention
 from headrace.kernels.gpu.products import Epilogue
 from headrace.kernels.gpu.quantized import GpuQuantized
 from headrace.kernels.gpu.sampling import GpuSampling
+from headrace.kernels.gpu.sparse import SparseAttention
 from headrace.kernels.gpu.store_kv import store_kv
+from headrace.kernels.gpu.work import Divider
+from headrace.kernels.long_context import Attend, DualChunks, Sparsity
 from headrace.kernels.low_rank import AdapterTiles, LowRank
 from headrace.kernels.operands import (
     Accepted,
@@ -83,6 +88,7 @@ class GpuOps(Ops):
         self.quantized = GpuQuantized(self._chip, device, deterministic, self._arrivals)
         self._attentions: dict[Heads, PagedAttention] = {}
         self._latents: dict[Heads, LatentAttention] = {}
+        self._sparse: dict[Heads, SparseAttention] = {}
 
     def record(self, function: Callable[[], None]) -> Callable[[], None]:
         return self._graphs.record(function) if self._graphs else function
@@ -199,13 +205,22 @@ class GpuOps(Ops):
             )
         return self._latents[heads]
 
+    def sparse_attention(self, heads: Heads) -> SparseAttention:
+        if heads not in self._sparse:
+            dense = self.attention(heads)
+            self._sparse[heads] = SparseAttention(self._chip, self.device, heads, dense.divider)
+        return self._sparse[heads]
+
+    def _divider(self, heads: Heads) -> Divider | FormDivider | SparseAttention:
+        if heads.sparse_from is not None:
+            return self.sparse_attention(heads)
+        return (self.latent_attention if heads.latent else self.attention)(heads).divider
+
     def work_size(self, heads: Heads, row_count: int, token_count: int) -> int:
-        kind = self.latent_attention if heads.latent else self.attention
-        return kind(heads).divider.size_limit(row_count, token_count)
+        return self._divider(heads).size_limit(row_count, token_count)
 
     def divide_attention(self, heads: Heads, layout: Layout) -> NDArray[np.int32]:
-        kind = self.latent_attention if heads.latent else self.attention
-        return kind(heads).divider.divide(layout)
+        return self._divider(heads).divide(layout)
 
     def store_kv(
         self,
@@ -237,6 +252,27 @@ class GpuOps(Ops):
         if sinks is not None and lse is not None:
             head_gains.drain(self._chip, out, lse, sinks)
         return out
+
+    def attend_dual_chunks(
+        self, queries: Tensor, heads: Heads, chunks: DualChunks, tokens: Tokens, attend: Attend
+    ) -> Tensor:
+        return dual_chunks.attend(self._chip, queries, heads, chunks, tokens, attend)
+
+    def attend_sparsely(
+        self,
+        queries: Tensor,
+        heads: Heads,
+        sparsity: Sparsity,
+        pages: Tensor,
+        paging: Paging,
+        tokens: Tokens,
+        scale: float,
+    ) -> Tensor:
+        def densely(paging: Paging) -> Tensor:
+            return self.attend(queries, heads, pages, paging, tokens, scale)
+
+        sparse = self.sparse_attention(heads)
+        return sparse(queries, sparsity, pages, paging, tokens, scale, densely)
 
     def temper(self, queries: Tensor, positions: Tensor, interval: int, strength: float) -> None:
         head_gains.temper(self._chip, queries, positions, interval, strength)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from headrace.kernels.arenas import MAP_NORESERVE, ReleasableArena
 from headrace.kernels.coding import Coding
+from headrace.kernels.long_context import Attend, DualChunks, Sparsity
 from headrace.kernels.low_rank import AdapterTiles, LowRank
 from headrace.kernels.operands import (
     Accepted,
@@ -39,12 +40,14 @@ from headrace.kernels.reference import (
     compressed,
     dense,
     drafting,
+    dual_chunks,
     experts,
     low_rank,
     quantized,
     recurrence,
     rows,
     sampling,
+    sparse,
 )
 from headrace.kernels.reference.relay import Relay
 
@@ -272,6 +275,42 @@ class Ops:
         `sinks` holds for each query head the score of a key without a value, which `lse` omits.
         """
         return attention.attend(queries, heads, pages, paging, tokens, scale, softcap, lse, sinks)
+
+    def attend_dual_chunks(
+        self, queries: Tensor, heads: Heads, chunks: DualChunks, tokens: Tokens, attend: Attend
+    ) -> Tensor:
+        """For queries and keys that are rotated to their offsets within their chunks.
+
+        The step's work must have been divided without shared prefixes.
+        """
+        function = partial(
+            dual_chunks.attend, heads=heads, chunks=chunks, tokens=tokens, attend_part=attend
+        )
+        return self._compute_foreign(function, (queries,), queries.shape[1])
+
+    def attend_sparsely(
+        self,
+        queries: Tensor,
+        heads: Heads,
+        sparsity: Sparsity,
+        pages: Tensor,
+        paging: Paging,
+        tokens: Tokens,
+        scale: float,
+    ) -> Tensor:
+        """Reorder the keys that were just stored, and attend: sparsely where `heads` says so.
+
+        `queries` may be overwritten.
+        """
+        halves = tuple(half[0] for half in self._keys_and_values(pages[None]))
+
+        def densely(queries: Tensor, tokens: Tokens) -> Tensor:
+            return self.attend(queries, heads, pages, paging, tokens, scale)
+
+        def function(queries: Tensor) -> Tensor:
+            return sparse.attend(queries, heads, sparsity, halves, paging, tokens, scale, densely)
+
+        return self._compute_foreign(function, (queries,), queries.shape[1])
 
     def temper(self, queries: Tensor, positions: Tensor, interval: int, strength: float) -> None:
         """Multiply each token's queries by `1 + strength * log1p((position + 1) // interval)`."""

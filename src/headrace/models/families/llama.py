@@ -10,6 +10,7 @@ from headrace.kernels.operands import Norm
 from headrace.layers.attention import Attention
 from headrace.layers.block import Block, FeedForward
 from headrace.layers.decoder import Decoder
+from headrace.layers.dual_chunks import DualChunkConfig
 from headrace.layers.mlp import MLP
 from headrace.layers.rope import Count, Fraction, Positive, Rotary, Scaling, Unscaled
 from headrace.layers.weights import Scope
@@ -31,6 +32,7 @@ class LlamaConfig(DecoderConfig, frozen=True, kw_only=True):
     rope_theta: Annotated[float, Meta(gt=1)] = 10_000.0
     rope_scaling: Scaling = Unscaled()
     partial_rotary_factor: Fraction | None = None
+    dual_chunk_attention_config: DualChunkConfig | None = None  # Qwen's families honour it
 
     def __post_init__(self) -> None:
         super().__post_init__()

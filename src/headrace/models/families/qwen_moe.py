@@ -12,8 +12,8 @@ from headrace.layers.experts import Experts
 from headrace.layers.rope import Count, Size
 from headrace.layers.weights import Scope
 from headrace.models.config import ACTIVATIONS
-from headrace.models.families.llama import LlamaConfig, attention, llama_with
-from headrace.models.families.qwen import qwen3
+from headrace.models.families.llama import LlamaConfig
+from headrace.models.families.qwen import qwen3, qwen_with
 from headrace.models.fused_experts import Fusion
 from headrace.models.registry import architecture
 
@@ -116,9 +116,7 @@ class Qwen2MoeConfig(Qwen3MoeConfig, frozen=True, kw_only=True):
 
 @architecture("Qwen2MoeForCausalLM", "qwen2_moe", Qwen2MoeConfig)
 def qwen2_moe(c: Qwen2MoeConfig, scope: Scope) -> Decoder:
-    return llama_with(
-        c, scope, lambda at, layer: attention(c, at, layer)(qkv_bias=c.qkv_bias, output_bias=False)
-    )
+    return qwen_with(c, scope, lambda make, at: make(qkv_bias=c.qkv_bias, output_bias=False))
 
 
 architecture("Qwen3MoeForCausalLM", "qwen3_moe", Qwen3MoeConfig)(qwen3)
