@@ -63,7 +63,7 @@ class Harness:
         commit = self.scheduler.commit
 
         def counting(plan, result):
-            self.most_in_flight = max(self.most_in_flight, len(self.scheduler._flight))
+            self.most_in_flight = max(self.most_in_flight, len(self.loop._flight) + 1)
             commit(plan, result)
 
         self.scheduler.commit = counting

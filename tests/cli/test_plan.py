@@ -72,6 +72,10 @@ def test_a_token_reads_only_its_experts_and_its_window(planned):
     all_bytes = 2 * (46_702_792_704 - 32000 * 4096)
     assert found["--pp 2"][4] == round(512 * SPEED / (all_bytes + 512 * 16 * TOKEN_BYTES))
     assert "--dp 2" not in found and "--dp 2: The weights take 87.0 GiB" in text
+    # Each group has its own rows and all but the experts, of which it has half.
+    own_bytes = all_bytes - 32 * 4 * 3 * 4096 * 14336 * 2
+    _, _, requests, _, speed = found["--tp 2 --attn-dp-size 2 --ep 2"]
+    assert (requests, speed) == (1024, round(1024 * SPEED / (own_bytes + 512 * 16 * TOKEN_BYTES)))
 
     short, long = (
         planned(MISTRAL_7B, f"--gpus 1 --gpu-memory 80 --request-tokens {tokens}")[0]["--tp 1"]
@@ -81,8 +85,8 @@ def test_a_token_reads_only_its_experts_and_its_window(planned):
 
 
 def test_layouts_that_cannot_work_are_named_with_the_reason(planned):
-    found, text = planned(LLAMA_8B, "--gpus 11 --gpu-memory 16")
-    assert list(found) == ["--pp 11"] and "--tp 11: 32 query heads" in text
+    found, text = planned(LLAMA_8B, "--gpus 37 --gpu-memory 80")
+    assert list(found) == ["--dp 37"] and "--tp 37: 32 query heads" in text
 
 
 @pytest.mark.parametrize(

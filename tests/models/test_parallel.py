@@ -49,8 +49,7 @@ def processes():
 
 def run_rank(rendezvous, rank, tp_size, pp_size, ep_size, folders):
     torch.set_num_threads(1)
-    sizes = {"tp_size": tp_size, "pp_size": pp_size, "ep_size": ep_size}
-    mesh = Mesh.connect(rendezvous, rank, CPU, **sizes, timeout_s=60)
+    mesh = Mesh(tp_size, pp_size, rank, ep_size=ep_size).connect(rendezvous, CPU, timeout_s=60)
     outputs = [logprobs(load(folder, mesh=mesh)) for folder in folders]
     leader = torch.tensor([rank])
     mesh.broadcast(Ops(CPU, torch.float32), leader)

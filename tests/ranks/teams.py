@@ -10,6 +10,9 @@ from tests.harness import Harness
 from tests.server.running import ENDLESS, Server
 
 TP, PP, EP = {"tp_size": 2}, {"pp_size": 2}, {"tp_size": 2, "ep_size": 2}
+DPA = TP | {"attn_dp_size": 2}
+TBO = DPA | EP | {"enable_two_batch_overlap": True}
+EPLB = EP | {"enable_eplb": True, "ep_num_redundant_experts": 2, "eplb_rebalance_num_iterations": 9}
 
 
 def placed(layout):

@@ -47,7 +47,7 @@ def plan(words: list[str]) -> int:
         raise LaunchError(f"--request-tokens {tokens} is more than the context of {context}")
     gpu = layouts.Gpu(int(memory_gib * sizing.GIB), speed_gb * 1e9)
     rows, refusals = [], []
-    for layout in layouts.layouts(args, gpus):
+    for layout in layouts.layouts(args, checkpoint.config, gpus):
         try:
             found = layouts.estimate(layout, checkpoint.config, gpu, tokens)
         except LaunchError as error:
@@ -89,6 +89,7 @@ def _refuse_what_is_not_counted(args: ServerArgs) -> None:
 
 def _flags_of(layout: ServerArgs) -> str:
     sizes = {"--tp": layout.tp_size, "--pp": layout.pp_size, "--dp": layout.dp_size}
+    sizes |= {"--attn-dp-size": layout.attn_dp_size, "--ep": layout.ep_size}
     return " ".join(f"{flag} {size}" for flag, size in sizes.items() if size > 1) or "--tp 1"
 
 

@@ -58,18 +58,13 @@ IGNORED_SWITCHES = (
     "enable_nccl_nvls",
     "enable_p2p_check",
     "enable_piecewise_cuda_graph",
-    "enable_symm_mem",
-    "enable_torch_symm_mem",
     "show_time_cost",
     "sleep_on_idle",
 )
 
 # Features that Headrace lacks, each with the value that asks for nothing. Any other is refused.
 MISSING: dict[str, Any] = {
-    "attn_dp_size": 1,
     "enable_custom_logit_processor": False,
-    "enable_dp_attention": False,
-    "enable_two_batch_overlap": False,
     "kv_cache_dtype": "auto",
 }
 

@@ -239,8 +239,21 @@ class ServerArgs:
         1, PARALLELISM, "groups of ranks that divide the experts", "expert_parallel_size", "ep"
     )
     dp_size: Count = option(1, PARALLELISM, "replicas behind the port", "data_parallel_size", "dp")
+    attn_dp_size: Count = option(
+        1, PARALLELISM, "groups among the --tp-size ranks, each with its own requests and KV"
+    )
+    enable_dp_attention: bool = option(False, PARALLELISM, "take --dp-size to mean --attn-dp-size")
+    enable_two_batch_overlap: bool = option(
+        False, PARALLELISM, "compute half of a step while the other travels to its experts"
+    )
+    ep_num_redundant_experts: Index = option(0, PARALLELISM, "further copies in each layer")
+    enable_eplb: bool = option(False, PARALLELISM, "move experts to even out the measured load")
+    eplb_rebalance_num_iterations: Count = option(1000, PARALLELISM, "the steps between moves")
+    enable_torch_symm_mem: bool = option(
+        False, PARALLELISM, "small all-reduces go through symmetric memory", "enable_symm_mem"
+    )
     load_balance_method: Literal["auto", "round_robin", "total_requests", "total_tokens"] = option(
-        "auto", PARALLELISM, "how a replica is chosen; auto goes by prefix and load"
+        "auto", PARALLELISM, "how a replica or attention group is chosen; auto: by prefix and load"
     )
     base_gpu_id: Index = option(0, PARALLELISM, "the first GPU to use")
     gpu_id_step: Index = option(1, PARALLELISM, "from one rank's GPU to the next; 0 shares one")
@@ -327,15 +340,19 @@ class ServerArgs:
             object.__setattr__(self, spec.name, value)
         if parse_sources(self.lora_paths):
             object.__setattr__(self, "enable_lora", True)
+        if self.enable_dp_attention and self.dp_size > 1:
+            if self.attn_dp_size not in (1, self.dp_size):
+                raise LaunchError("With --enable-dp-attention, --dp-size is --attn-dp-size")
+            object.__setattr__(self, "attn_dp_size", self.dp_size)
+            object.__setattr__(self, "dp_size", 1)
         self._check_together()
+        self._check_groups()
         self._check_exclusions()
         self._check_nodes()
 
     def _check_together(self) -> None:
         if self.chunked_prefill_size == 0:
             raise LaunchError("--chunked-prefill-size must be positive, or -1")
-        if self.tp_size % self.ep_size:
-            raise LaunchError(f"--ep-size must divide --tp-size, which is {self.tp_size}")
         if self.enable_response_store and self.api_processes > 1:
             raise LaunchError("--enable-response-store cannot be combined with --api-processes")
         if self.allow_local_media_files and self.no_allow_local_media_files:
@@ -364,12 +381,20 @@ class ServerArgs:
             if getattr(self, name) and not getattr(self, needed):
                 raise LaunchError(f"{flag_of(name)} needs {flag_of(needed)}")
 
+    def _check_groups(self) -> None:
+        """Those of attention, and those of experts."""
+        for name in ("ep_size", "attn_dp_size"):
+            if self.tp_size % getattr(self, name):
+                raise LaunchError(f"{flag_of(name)} must divide --tp-size, which is {self.tp_size}")
+        for name, needed in _NEEDS_GROUPS.items():
+            if getattr(self, name) and getattr(self, needed) == 1:
+                raise LaunchError(f"{flag_of(name)} needs {flag_of(needed)} above 1")
+
     def _check_exclusions(self) -> None:
-        defaults = {spec.name: spec.default for spec in fields(self)}
+        given = {spec.name for spec in fields(self) if getattr(self, spec.name) != spec.default}
         for name, others in _EXCLUDES.items():
-            for other in others if getattr(self, name) else ():
-                if getattr(self, other) != defaults[other]:
-                    raise LaunchError(f"{flag_of(name)} cannot be combined with {flag_of(other)}")
+            if name in given and (other := next(filter(given.__contains__, others), None)):
+                raise LaunchError(f"{flag_of(name)} cannot be combined with {flag_of(other)}")
 
     def _check_nodes(self) -> None:
         if self.node_rank >= self.nnodes:
@@ -423,9 +448,6 @@ class ServerArgs:
 _HOST_AND_PORT = re.compile(
     r"(?:tcp://)?(\[[0-9a-f:.]+\]|(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?):(\d{1,5})", re.ASCII | re.I
 )
-_EXCLUDES = {
-    "enable_double_sparsity": ("enable_deterministic_inference", "speculative_algorithm"),
-}
 _NEEDS = {
     "enable_double_sparsity": "ds_channel_config_path",
     "ds_channel_config_path": "enable_double_sparsity",
@@ -437,6 +459,27 @@ _NEEDS = {
     "lora_target_modules": "enable_lora",
     "schedule_low_priority_values_first": "enable_priority_scheduling",
     "speculative_draft_model_path": "speculative_algorithm",
+}
+_NEEDS_GROUPS = {
+    "enable_two_batch_overlap": "attn_dp_size",
+    "ep_num_redundant_experts": "ep_size",
+    "enable_eplb": "ep_size",
+}
+_EXCLUDES = {
+    "attn_dp_size": (
+        "pp_size",
+        "enable_hierarchical_cache",
+        "disaggregation_mode",
+        "enable_return_routed_experts",
+    ),
+    "enable_double_sparsity": ("enable_deterministic_inference", "speculative_algorithm"),
+    "enable_two_batch_overlap": ("enable_lora", "enable_double_sparsity"),
+    # The order of a token's sum would depend on which ranks serve it.
+    "ep_num_redundant_experts": ("enable_deterministic_inference",),
+    "enable_eplb": (
+        "enable_deterministic_inference",
+        "remote_instance_weight_loader_seed_instance_ip",
+    ),
 }
 
 FIELD_OF = {

@@ -60,6 +60,9 @@ class Plan(Struct, frozen=True, kw_only=True, eq=False):
     arrivals: tuple[Arrival, ...] = ()
     pages: tuple[PageWrites, ...] = ()  # one for each group, or none when no table changes
     prefixes: tuple[SharedPrefix, ...] = ()
+    # Attention groups meet in their experts, so their steps agree in these. One may have no rows.
+    least_tokens: int = 0  # the step is padded to this
+    replayable: bool = True
 
 
 class Scores(Struct, frozen=True, eq=False):

@@ -29,17 +29,19 @@ class Gpu:
 @dataclass(frozen=True)
 class Estimate:
     weight_bytes: int  # on the fullest GPU
-    pool_tokens: int  # of one replica
+    pool_tokens: int  # of one replica or attention group
     requests: int  # that run at once, in all replicas
     stream_tokens_per_s: float  # of a request that runs alone
     total_tokens_per_s: float  # of all `requests`
 
 
-def layouts(args: ServerArgs, gpus: int) -> Iterator[ServerArgs]:
-    """Every way to use all the GPUs."""
+def layouts(args: ServerArgs, config: DecoderConfig, gpus: int) -> Iterator[ServerArgs]:
+    """The ways to use all the GPUs. With experts, one has an attention group on each."""
     for ranks in _divisors(gpus):
         for stages in _divisors(ranks):
             yield replace(args, tp_size=ranks // stages, pp_size=stages, dp_size=gpus // ranks)
+    if gpus > 1 and outline_model(config, torch.float32, Mesh(), context_tokens=1).has_experts:
+        yield replace(args, tp_size=gpus, attn_dp_size=gpus, ep_size=gpus)
 
 
 def estimate(args: ServerArgs, config: DecoderConfig, gpu: Gpu, request_tokens: int) -> Estimate:
@@ -47,7 +49,7 @@ def estimate(args: ServerArgs, config: DecoderConfig, gpu: Gpu, request_tokens: 
     dtype = devices.choose_dtype(args, config.dtype)
     context = sizing.context_tokens(args, config.context_tokens)
     # No rank of a stage holds more than its first.
-    meshes = (Mesh(args.tp_size, args.pp_size, n * args.tp_size) for n in range(args.pp_size))
+    meshes = (Mesh.of(args, n * args.tp_size) for n in range(args.pp_size))
     stages = [_Stage(outline_model(config, dtype, m, context), args, context, gpu) for m in meshes]
     # Every rank holds every page.
     pages = tuple(map(min, zip(*(stage.capacity.pages for stage in stages), strict=True)))
@@ -57,17 +59,17 @@ def estimate(args: ServerArgs, config: DecoderConfig, gpu: Gpu, request_tokens: 
     if rows == 0:
         raise LaunchError(f"The KV cache cannot hold one request of {request_tokens:,} tokens")
 
-    def tokens_per_s(rows: int) -> float:
+    def tokens_per_s(rows: int, groups: int) -> float:
         """A decoding row is in one stage at a time, so the stages' times add up."""
-        step_bytes = sum(stage.step_bytes(rows, request_tokens) for stage in stages)
-        return rows * gpu.bytes_per_s / step_bytes
+        step_bytes = sum(stage.step_bytes(rows, groups, request_tokens) for stage in stages)
+        return groups * rows * gpu.bytes_per_s / step_bytes
 
     return Estimate(
         weight_bytes=max(stage.weight_bytes for stage in stages),
         pool_tokens=max(n for group, n in pools if not group.state_size) * sizes.page_size,
-        requests=rows * args.dp_size,
-        stream_tokens_per_s=tokens_per_s(1),
-        total_tokens_per_s=tokens_per_s(rows) * args.dp_size,
+        requests=rows * args.attn_dp_size * args.dp_size,
+        stream_tokens_per_s=tokens_per_s(1, 1),
+        total_tokens_per_s=tokens_per_s(rows, args.attn_dp_size) * args.dp_size,
     )
 
 
@@ -95,10 +97,10 @@ class _Stage:
         budget_bytes = sizing.pool_budget_bytes(args, left, self.weight_bytes, RESERVED_BYTES)
         self.capacity = sizing.with_pools(args, sizes, budget_bytes, size)
 
-    def step_bytes(self, rows: int, tokens: int) -> float:
+    def step_bytes(self, rows: int, attention_groups: int, tokens: int) -> float:
         """What a decoding step moves, if its rows share no prefix and choose experts at random."""
-        groups = self.capacity.groups
-        weights = sum(size * (1 - (1 - chance) ** rows) for size, chance in self._reads)
+        groups, routed = self.capacity.groups, rows * attention_groups
+        weights = sum(size * (1 - (1 - chance) ** routed) for size, chance in self._reads)
         kv = sum(g.layers * g.slot_size * min(tokens, g.window or tokens) for g in groups)
         states_bytes = 2 * state_pools.state_bytes(groups)  # read, and written
         return weights + rows * (kv * self._element_bytes + states_bytes)

@@ -12,11 +12,13 @@ from msgspec import Struct
 
 from headrace.core.capacity import Capacity
 from headrace.core.errors import LaunchError
+from headrace.core.foreign_options import flag_of
 from headrace.core.options import ServerArgs
 from headrace.decoding import Grammars, Sampler
 from headrace.decoding.processors import Processors, load_processors
 from headrace.engine import cuda_ipc, devices, memory, sizing, speculation, state_pools
 from headrace.engine.adapter_shelf import AdapterShelf
+from headrace.engine.balancing import Balancer
 from headrace.engine.fitting import fit_options
 from headrace.engine.live.keeper import Keeper, make_arenas
 from headrace.engine.ranks.participant import Participant, share_device
@@ -26,6 +28,7 @@ from headrace.kernels.reference import Ops
 from headrace.layers.pooled_head import PooledHead
 from headrace.models import (
     Checkpoint,
+    Decoder,
     build_model,
     load_weights,
     open_checkpoint,
@@ -37,6 +40,7 @@ from headrace.models.remote import load_from_seed
 from headrace.parallel import Mesh
 from headrace.runner import DeviceState, Follower, Passes, Pooler, Runner, StepBuffers
 from headrace.runner.adapters import Adapters
+from headrace.runner.halves import Halves
 from headrace.runner.routes import log_routes
 from headrace.runner.spans import Spans
 
@@ -60,6 +64,7 @@ class RankParts:
     state: DeviceState
     grammars: Grammars | None = None
     shelf: AdapterShelf | None = None
+    idler: Follower | None = None  # takes the sampling rank through a step without rows
 
     def close(self) -> None:
         if self.grammars is not None:
@@ -104,16 +109,21 @@ def _offload_bytes(args: ServerArgs) -> int:
     return int(args.cpu_offload_gb * sizing.GIB)
 
 
+def _check_experts(args: ServerArgs, model: Decoder) -> None:
+    if args.ep_size > 1 and not model.has_experts:
+        raise LaunchError("This model has no experts for --ep-size to divide; remove it")
+    for name in ("enable_two_batch_overlap", "enable_eplb"):
+        if getattr(args, name) and not any(block.experts for block in model.blocks):
+            raise LaunchError(f"This model has no layers of experts alone; remove {flag_of(name)}")
+
+
 def check_layout(args: ServerArgs, checkpoint: Checkpoint, device: torch.device) -> None:
     """Refuse ranks that the model cannot be divided among, or that their devices cannot hold."""
     config = checkpoint.config
     dtype = devices.choose_dtype(args, config.dtype)
-    first = Mesh(args.tp_size, args.pp_size, ep_size=args.ep_size)
-    if args.ep_size > 1:
-        weights = outline_model(config, dtype, first, context_tokens=1).weights
-        if not any(".experts." in weight.name for weight in weights):
-            raise LaunchError("This model has no experts for --ep-size to divide; remove it")
-    meshes = [replace(first, rank=rank) for rank in range(args.node_ranks)]
+    if args.ep_size > 1 or args.enable_two_batch_overlap:
+        _check_experts(args, outline_model(config, dtype, Mesh.of(args), context_tokens=1))
+    meshes = [Mesh.of(args, rank) for rank in range(args.node_ranks)]
     shares = [weight_bytes(config, dtype, mesh) - _offload_bytes(args) for mesh in meshes]
     needed_bytes = sum(shares) if share_device(args, device) else max(shares)
     found = memory.measure(device)
@@ -171,6 +181,9 @@ class Rank:
             partial(_open_other, participant.args),
             self._senses.takes_media,
         )
+        self.balancer = None
+        if args.enable_eplb:
+            self.balancer = Balancer(participant, self._model, checkpoint, self.keeper)
         if args.enable_torch_compile and isinstance(self._model, Fallback):
             self._model.compile()
         stored_bytes = weight_bytes(config, ops.dtype, mesh) + slot_bytes - ops.offloaded_bytes
@@ -222,17 +235,31 @@ class Rank:
         buffers = StepBuffers(ops, capacity, state, model.hidden_size, buckets, self._depth)
         spans, shelf = self._senses.spans(capacity), self._shelf
         adapters = Adapters(shelf.slots, shelf.host, capacity, self._depth) if shelf else None
+        halves = None
+        if args.enable_two_batch_overlap:
+            halves = Halves(ops, model.mesh, capacity, state, self._depth)
+        make_passes = partial(
+            Passes,
+            model,
+            state,
+            buffers,
+            spans,
+            branching=branching,
+            adapters=adapters,
+            halves=halves,
+        )
         if not model.mesh.samples:
             taps = None
             if drafts and drafts.taps and model.mesh.tp_rank == 0:
                 shape = capacity.step_tokens, len(drafts.taps) * model.hidden_size
                 taps = drafts.taps, ops.zeros(shape, ops.activations)
-            passes = Passes(model, state, buffers, spans, taps, branching, adapters)
-            follower = Follower(passes, state, buffers)
+            follower = Follower(make_passes(taps), state, buffers)
             return RankParts(args, ops, capacity, follower, spans, state, shelf=shelf)
         if self._head is not None:
-            pooler = Pooler(model, self._head, Passes(model, state, buffers, spans), state, buffers)
-            return RankParts(args, ops, capacity, pooler, spans, state)
+            passes = make_passes()
+            pooler = Pooler(model, self._head, passes, state, buffers)
+            idler = Follower(passes, state, buffers)
+            return RankParts(args, ops, capacity, pooler, spans, state, idler=idler)
         grammars = Grammars(
             ops,
             capacity,
@@ -248,10 +275,10 @@ class Rank:
         )
         sampler = Sampler(ops, capacity, state.rows, [*custom, grammars])
         drafter = self._speculation.drafter(buffers) if self._speculation else None
-        tapped = drafter.taps if drafter else None
-        passes = Passes(model, state, buffers, spans, tapped, branching, adapters)
+        passes = make_passes(drafter.taps if drafter else None)
         runner = Runner(passes, state, buffers, sampler, drafter)
-        return RankParts(args, ops, capacity, runner, spans, state, grammars, shelf=shelf)
+        idler = Follower(passes, state, buffers)
+        return RankParts(args, ops, capacity, runner, spans, state, grammars, shelf, idler)
 
     def record(self, parts: RankParts) -> None:
         """A GPU makes its graphs now. A CPU's recordings are cheap enough to wait for their use."""

@@ -20,20 +20,21 @@ _EVERYTHING = Sampling(
 )
 
 
-def try_largest_step(loop: Loop, capacity: Capacity, generates: bool = True) -> None:
-    """Fill a step with prompts, which takes the most memory that any step does."""
+def try_largest_step(loop: Loop, capacity: Capacity, generates: bool, groups: int) -> None:
+    """Fill each attention group's step with prompts, which takes the most memory."""
     length = _longest_prompt(loop, capacity)
     prompts = -(-capacity.step_tokens // length)
     sampling = _GREEDY if generates else Sampling(max_new_tokens=0)
-    _run(loop, capacity, [(length, sampling, None)] * prompts)
+    _run(loop, capacity, [(length, sampling, None)] * prompts * groups)
 
 
-def try_features(loop: Loop, capacity: Capacity) -> None:
-    """Use every sampling rule and every kind of score."""
+def try_features(loop: Loop, capacity: Capacity, groups: int) -> None:
+    """Use every sampling rule and every kind of score, in each attention group."""
     length = min(_longest_prompt(loop, capacity), 5)
     scoring = Scoring(prompt_from=1, top=2, token_ids=(0,))
-    _run(loop, capacity, [(length, _EVERYTHING, scoring), (length, _GREEDY, Scoring())])
-    _run(loop, capacity, [(length, _GREEDY, None)])
+    ruled, scored = (length, _EVERYTHING, scoring), (length, _GREEDY, Scoring())
+    _run(loop, capacity, [ruled] * groups + [scored] * groups)
+    _run(loop, capacity, [(length, _GREEDY, None)] * groups)
 
 
 def _longest_prompt(loop: Loop, capacity: Capacity) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import msgspec
 
@@ -17,6 +18,7 @@ from headrace.core.seams import Gate, Ranks
 from headrace.decoding import Grammars
 from headrace.engine import devices, speculation, state_pools, warm_up
 from headrace.engine.adapter_gate import AdapterGate
+from headrace.engine.balancing import Rebalancing
 from headrace.engine.host_memory import map_host_memory
 from headrace.engine.identity import identify
 from headrace.engine.live.steward import Steward
@@ -29,6 +31,7 @@ from headrace.engine.ranks.leading import (
     WatchfulLoop,
     order_copy,
 )
+from headrace.engine.ranks.lockstep import Lockstep
 from headrace.engine.ranks.messages import Done
 from headrace.engine.ranks.team import Team
 from headrace.engine.tiers import Outside, Tiers
@@ -37,6 +40,7 @@ from headrace.models import Checkpoint
 from headrace.runner import Follower, Pooler, Runner
 from headrace.runner.routes import RouteRecorder
 from headrace.scheduler import Scheduler
+from headrace.scheduler.groups import Schedulers
 
 log = logging.getLogger(__name__)
 
@@ -92,11 +96,13 @@ def build(args: ServerArgs, *, ops: Ops | None = None, depth: int | None = None)
         steward.attach(loop)
         if rank.route_log is not None:
             loop.ranks = RouteRecorder(loop.ranks, rank.route_log, parts.capacity)
+        if rank.balancer is not None:
+            loop.ranks = Rebalancing(loop.ranks, team, rank.balancer)
         with _timed(timings, "warm-up"):
             rank.record(parts)
             loaded = adapters.load_those_of_launch() if adapters else ()
             if generates and not args.skip_server_warmup:
-                warm_up.try_features(loop, parts.capacity)
+                warm_up.try_features(loop, parts.capacity, args.attn_dp_size)
     ready = _describe(parts.ops, parts.capacity, loop.scheduler, checkpoint)
     ready = msgspec.structs.replace(ready, adapters=loaded)
     log.info(
@@ -122,7 +128,7 @@ def _timed(timings: dict[str, float], phase: str) -> Iterator[None]:
 
 def _run_trial(team: Team, depth: int, generates: bool, parts: RankParts) -> None:
     loop = _make_loop(team, parts, depth, _make_cache(parts))
-    warm_up.try_largest_step(loop, parts.capacity, generates)
+    warm_up.try_largest_step(loop, parts.capacity, generates, team.mesh.dp_size)
     team.tell_all(Done())
 
 
@@ -132,6 +138,8 @@ def _make_cache(parts: RankParts) -> PrefixCache:
 
 
 def _make_ranks(team: Team, parts: RankParts) -> Ranks:
+    if team.mesh.dp_size > 1:
+        return cast(Ranks, Lockstep(team, parts))  # it takes the plans that `Schedulers` makes
     if isinstance(parts.runner, Follower):
         return Pipeline(team, parts.runner)
     return OneStage(team, parts.runner) if team.mesh.size > 1 else parts.runner
@@ -147,20 +155,27 @@ def _make_loop(
     adapters: AdapterGate | None = None,
 ) -> Loop:
     args, capacity = parts.args, parts.capacity
-    grammars: Gate = parts.grammars or RemoteGrammars(team)
-    encodings = parts.spans.encodings
-    # Adapters come early, so that a request without a slot holds no other memory.
-    gates = [gate for gate in (grammars, adapters, encodings) if gate is not None]
-    scheduler = Scheduler(
-        capacity,
-        cache,
-        gates=([steward] if steward else []) + gates + (tiers.gates if tiers else []),
-        tier=tiers.host if tiers else None,
-        order=args.schedule_policy,
-        max_queued=args.max_queued_requests,
-        conservativeness=args.schedule_conservativeness,
-        share_prefixes=parts.spans.model.shares_prefixes and not parts.ops.deterministic,
-    )
+    mesh, encodings = team.mesh, parts.spans.encodings
+
+    def make_scheduler(sampling_rank: int, cache: PrefixCache) -> Scheduler:
+        grammars = RemoteGrammars(team, sampling_rank) if sampling_rank else parts.grammars
+        # Adapters come early, so that a request without a slot holds no other memory.
+        gates: list[Gate | None] = [steward, grammars, adapters, encodings]
+        return Scheduler(
+            capacity,
+            cache,
+            gates=[gate for gate in gates if gate is not None] + (tiers.gates if tiers else []),
+            tier=tiers.host if tiers else None,
+            order=args.schedule_policy,
+            max_queued=args.max_queued_requests,
+            conservativeness=args.schedule_conservativeness,
+            share_prefixes=parts.spans.model.shares_prefixes and not parts.ops.deterministic,
+        )
+
+    scheduler = make_scheduler(mesh.sampling_rank, cache)
+    if ranks_that_sample := range(mesh.tp_size, mesh.stage_size, mesh.tp_size):
+        others = [make_scheduler(rank, _make_cache(parts)) for rank in ranks_that_sample]
+        scheduler = cast(Scheduler, Schedulers([scheduler, *others], args.load_balance_method))
 
     def flush_cache() -> bool:
         # A request that waits may hold pages of a lower tier, or encodings.

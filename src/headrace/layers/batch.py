@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from headrace.kernels.operands import Paging, Tokens
+from headrace.layers.dispatch import Lane
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,3 +21,4 @@ class GroupPages:
 class Batch:
     tokens: Tokens
     groups: Sequence[GroupPages]  # in the order of the model's `kv_groups`
+    lane: Lane | None = None  # where the mesh scatters experts

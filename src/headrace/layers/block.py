@@ -8,6 +8,8 @@ from torch import Tensor
 from headrace.core.capacity import KVGroup
 from headrace.kernels.operands import Norm, Paging, Tokens
 from headrace.kernels.reference import Ops
+from headrace.layers.dispatch import Lane, Phases
+from headrace.layers.experts import Experts
 
 
 class Mixer(Protocol):
@@ -44,6 +46,20 @@ class Block:
         """The next residual stream. `x` may be overwritten."""
         x = self.attention(x, self.attention_norm, pages, paging, tokens, add_to=x)
         return self.mlp(x, self.mlp_norm, add_to=x)
+
+    @property
+    def experts(self) -> Experts | None:
+        """Those of a block with no more to it than its two halves."""
+        return self.mlp if type(self) is Block and isinstance(self.mlp, Experts) else None
+
+    def phases(
+        self, x: Tensor, pages: Tensor, paging: Paging, tokens: Tokens, lane: Lane | None
+    ) -> Phases:
+        """The same as a call, with a pause wherever tokens travel."""
+        if lane is None or self.experts is None:
+            return self(x, pages, paging, tokens)
+        x = self.attention(x, self.attention_norm, pages, paging, tokens, add_to=x)
+        return (yield from self.experts.phases(x, self.mlp_norm, x, lane))
 
 
 @dataclass(frozen=True, eq=False)

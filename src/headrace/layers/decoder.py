@@ -11,6 +11,7 @@ from headrace.core.capacity import KVGroup
 from headrace.kernels.operands import Norm
 from headrace.layers.batch import Batch
 from headrace.layers.block import Block
+from headrace.layers.dispatch import Phases, interleave
 from headrace.layers.embedding import LearnedPositions, Vocabulary
 from headrace.layers.sharding import share_layers
 from headrace.layers.weights import Scope
@@ -98,6 +99,10 @@ class Decoder:
         return self.head is self.embedding
 
     @property
+    def has_experts(self) -> bool:
+        return any(".experts." in weight.name for weight in self.weights)
+
+    @property
     def is_recurrent(self) -> bool:
         return any(group.state_size for group in self.kv_groups)
 
@@ -119,6 +124,15 @@ class Decoder:
         `given` names tokens, and embeddings to use in place of theirs; it cannot be recorded.
         Any further vectors beside an embedding are added after the first blocks, one each.
         """
+        return interleave([self.phases(batch, hidden, taps, given)])[0]
+
+    def phases(
+        self,
+        batch: Batch,
+        hidden: Tensor | None = None,
+        taps: tuple[Sequence[int], Tensor] | None = None,
+        given: tuple[Tensor, Tensor] | None = None,
+    ) -> Phases:
         tokens, groups = batch.tokens, batch.groups
         added: list[Tensor] = []
         if hidden is None:
@@ -132,7 +146,8 @@ class Decoder:
         for layer, block, group, pool in self._stack:
             if taps is not None:
                 self._tap(layer, hidden, *taps)
-            hidden = block(hidden, groups[group].layers[pool], groups[group].paging, tokens)
+            pages, paging = groups[group].layers[pool], groups[group].paging
+            hidden = yield from block.phases(hidden, pages, paging, tokens, batch.lane)
             if given is not None and layer < len(added):
                 hidden.index_add_(0, given[0], added[layer])
         return hidden

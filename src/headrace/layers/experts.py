@@ -2,11 +2,12 @@
 
 An MLP is a sum over its channels, so the shared one is cut into pieces of an expert's size that
 every token takes, and costs no launch of its own. A tensor-parallel rank holds some channels of
-every expert, or with expert parallelism of its group's experts. Every rank has every token after
-attention, so it runs the routes that lead to it, and one all-reduce combines all.
+every expert, or with expert parallelism of its group's experts. It runs the routes that lead to it,
+and one all-reduce combines all. Only tokens of other attention groups must first be dispatched.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import cast
 
 import torch
@@ -23,8 +24,11 @@ from headrace.kernels.operands import (
     Routes,
     Routing,
 )
+from headrace.layers.beside import beside
+from headrace.layers.dispatch import Lane, Phases, interleave
 from headrace.layers.sharding import Share, share_experts
 from headrace.layers.weights import Scope, Weight
+from headrace.parallel.placement import Placement, place_table
 
 
 class Experts:
@@ -35,6 +39,7 @@ class Experts:
     """
 
     log: Tensor | None = None  # [tokens, chosen]: if set, a pass writes its routes here
+    loads: Tensor | None = None  # [experts]: if set, a pass adds the tokens that chose each
 
     def __init__(
         self,
@@ -56,15 +61,16 @@ class Experts:
         pieces = range(0, shared_size, inner_size)
         self.router = _router(scope, hidden_size, routing, names[0], bias, len(pieces), shared_gate)
 
-        held, inner = share_experts(routing.experts, len(pieces), inner_size, mesh)
-        places = {expert: place for place, expert in enumerate(held)}
+        self.placement, inner = share_experts(routing.experts, len(pieces), inner_size, mesh)
+        held = self.placement[mesh.expert_group(mesh.stage_rank)]
         count, width = len(held), _padded(max(len(inner.own), 1), 32)
         owners = [(f"experts.{expert}", inner) for expert in range(routing.experts)]
         for start in pieces:
             own = range(shared_size)[start + inner.own.start : start + inner.own.stop]
             owners.append((names[1], Share(shared_size, own)))
         hidden = Share.whole(hidden_size)
-        here = [owners[expert] for expert in held]
+        # Any routed expert may be moved here.
+        here = [owner for n, owner in enumerate(owners) if n < routing.experts or n in held]
         ups = [
             (f"{name}.{half}_proj.weight", hidden) for name, _ in here for half in ("gate", "up")
         ]
@@ -82,15 +88,39 @@ class Experts:
             clamp,
             weighs_inputs,
         )
-        routed = replace(scope, read_chance=routing.chosen / routing.experts)
-        for expert, (name, share) in enumerate(owners):
-            is_routed = expert < routing.experts
+        self._scope, self._owners, self._bias = scope, owners, bias
+        self._first_weight = len(scope.weights)
+        scope.weights.extend(self._placed_weights())
+        self._places = self._place_table().to(ops.device) if mesh.scatters_experts else None
+
+    def move(self, placement: Placement) -> list[Weight]:
+        """Take up another placement. No pass may run until the returned weights are filled."""
+        assert self._places is not None
+        self.placement = placement
+        self._places.copy_(self._place_table())
+        new, listed = self._placed_weights(), self._scope.weights
+        own = slice(self._first_weight, self._first_weight + len(new))
+        old, listed[own] = listed[own], new
+        return [
+            weight
+            for weight, was in zip(new, old, strict=True)
+            if weight.elements and (was.target is None or was.first_row != weight.first_row)
+        ]
+
+    def _place_table(self) -> Tensor:
+        routed, exact = self.router.rule.experts, self.ops.deterministic
+        return torch.from_numpy(place_table(self.placement, routed, self.mesh, exact))
+
+    def _placed_weights(self) -> list[Weight]:
+        scope, rule = replace(self._scope, weights=[]), self.router.rule
+        held = self.placement[self.mesh.expert_group(self.mesh.stage_rank)]
+        places = {expert: place for place, expert in enumerate(held)}
+        routed = replace(scope, read_chance=rule.chosen / rule.experts)
+        for expert, (name, share) in enumerate(self._owners):
+            is_routed = expert < rule.experts
             home = ((routed if is_routed else scope) / name).only_if(expert in places)
-            self._declare(home, places.get(expert, 0), share, bias and is_routed)
-        self._places = None
-        if mesh.ep_size > 1:
-            table = [places.get(expert, -1) for expert in range(len(owners))]
-            self._places = torch.tensor(table, dtype=torch.int32, device=ops.device)
+            self._declare(home, places.get(expert, 0), share, self._bias and is_routed)
+        return scope.weights
 
     def _declare(self, scope: Scope, expert: int, inner: Share, bias: bool) -> None:
         stack = self.weights
@@ -117,14 +147,42 @@ class Experts:
         self.mesh.all_reduce(ops, y)
         return y
 
+    def phases(self, x: Tensor, norm: Norm, add_to: Tensor | None, lane: Lane) -> Phases:
+        """The same as a call, with a pause wherever tokens travel."""
+        ops, add_to = self.ops, add_to if self.leads else None
+        x = ops.normalize(x, norm)
+        y = yield from self._follow_in(lane, x, ops.route(x, self.router), add_to)
+        self.mesh.all_reduce(ops, y)
+        return y
+
     def _follow(self, x: Tensor, routes: Routes, add_to: Tensor | None) -> Tensor:
-        """This rank's part of the sum over these routes."""
-        ops, places, chosen = self.ops, self._places, routes.experts
+        """This rank's part of the sum over these routes. `x` may be overwritten."""
+        lane = None
+        if self._places is not None:
+            rows = torch.zeros(len(x), dtype=torch.int32, device=x.device)  # none is padding
+            lane = Lane(self.ops, self.mesh, rows)
+        return interleave([self._follow_in(lane, x, routes, add_to)])[0]
+
+    def _follow_in(
+        self, lane: Lane | None, x: Tensor, routes: Routes, add_to: Tensor | None
+    ) -> Phases:
+        ops, table, loads, chosen = self.ops, self._places, self.loads, routes.experts
         if self.log is not None:
             ops.copy_rows(chosen[:, : self.log.shape[1]], self.log[: len(x)])
-        if places is not None:
-            self.mesh.enqueue(ops, lambda: chosen.copy_(places[chosen]))
-        return ops.run_experts(x, routes, self.weights, add_to)
+        if lane is None or table is None:
+            return ops.run_experts(x, routes, self.weights, add_to)
+        places = lane.room("sent places", chosen, len(table), *chosen.shape)
+
+        def look_up() -> None:
+            places.copy_(table[:, lane.turns, chosen])
+            if loads is not None:
+                loads.index_add_(0, chosen.view(-1), lane.real.expand_as(chosen).flatten())
+
+        beside(ops, look_up)
+        if self.mesh.dp_size == 1:
+            return ops.run_experts(x, Routes(places[0], routes.weights), self.weights, add_to)
+        run = partial(ops.run_experts, weights=self.weights)
+        return (yield from lane.visit(x, places, routes.weights, run, add_to))
 
 
 def _router(

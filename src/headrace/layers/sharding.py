@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from headrace.core.errors import LaunchError
 from headrace.kernels.operands import Heads
 from headrace.parallel import Mesh
+from headrace.parallel.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ def share_heads(heads: Heads, mesh: Mesh) -> tuple[Share, Share]:
     if mesh.tp_size not in sizes:
         raise LaunchError(
             f"{queries} query heads and {keys} KV heads cannot be divided "
-            f"among {mesh.tp_size} ranks. --tp-size can be {', '.join(map(str, sizes))}."
+            f"among {mesh.tp_size} ranks. "
+            f"--tp-size can be {', '.join(str(size * mesh.dp_size) for size in sizes)}."
         )
     own = share_kv_heads(keys, mesh)
     if mesh.tp_size > keys:
@@ -49,17 +51,24 @@ def share_kv_heads(total: int, mesh: Mesh) -> Share:
     return Share(total, range(head, head + 1))
 
 
-def share_experts(routed: int, shared: int, channels: int, mesh: Mesh) -> tuple[list[int], Share]:
-    """The experts of this rank's group, of which the shared ones come last, and its channels."""
+def share_experts(routed: int, shared: int, channels: int, mesh: Mesh) -> tuple[Placement, Share]:
+    """Each group's experts at launch, and this rank's channels of them.
+
+    With attention groups, each has the shared experts, or one would be sent every token.
+    """
     if mesh.ep_size > routed:
         raise LaunchError(f"{routed} experts cannot fill the {mesh.ep_size} groups of --ep-size.")
-    ranks = mesh.tp_size // mesh.ep_size
-    group, place = divmod(mesh.tp_rank, ranks)
-    own = [
-        *_part(routed, group, mesh.ep_size),
-        *range(routed, routed + shared)[group :: mesh.ep_size],
-    ]
-    return own, Share(channels, _part(channels, place, ranks))
+    if mesh.spare_experts > (most := routed * (mesh.ep_size - 1)):
+        raise LaunchError(f"With this --ep-size, --ep-num-redundant-experts can be at most {most}.")
+    pieces, groups = range(routed, routed + shared), mesh.ep_size
+    placement = [list(_part(routed, group, groups)) for group in range(groups)]
+    for _ in range(mesh.spare_experts):
+        held = min(placement, key=len)
+        held.append((held[-1] + 1) % routed)
+    for group, held in enumerate(placement):
+        held += pieces if mesh.dp_size > 1 else pieces[group::groups]
+    ranks = mesh.stage_size // groups
+    return placement, Share(channels, _part(channels, mesh.stage_rank % ranks, ranks))
 
 
 def share_layers(total: int, mesh: Mesh) -> range:

@@ -70,7 +70,12 @@ def partial_update(model: Decoder, served: Checkpoint, source: TensorFile) -> di
 def write(model: Decoder, tensors: Mapping[str, Stored] | None) -> None:
     """Into the storage that the model has, so that its recordings stay valid."""
     named = [weight for weight in model.weights if tensors is None or weight.name in tensors]
-    fill_weights(_Part(model.ops, model.mesh, named), tensors)
+    write_some(model, named, tensors)
+
+
+def write_some(model: Decoder, weights: list[Weight], tensors: Mapping[str, Stored] | None) -> None:
+    own = tensors and {weight.name: tensors[weight.name] for weight in weights}
+    fill_weights(_Part(model.ops, model.mesh, weights), own)
 
 
 def _differences(served: Checkpoint, other: Checkpoint) -> list[str]:

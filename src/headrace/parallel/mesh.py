@@ -1,21 +1,27 @@
-"""One rank's place among the others. The ranks of a pipeline stage are consecutive."""
+"""One rank's place among the others.
+
+The ranks of a pipeline stage are consecutive, and within it those of an attention group. Such a
+group has its own requests, and divides everything but the experts among its `tp_size` ranks.
+"""
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import reduce
 from math import prod
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, distributed
 from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
 
 from headrace.core.errors import LaunchError
+from headrace.core.options import ServerArgs
 from headrace.kernels.reference import Ops
 from headrace.parallel.network import LOOPBACK
+from headrace.parallel.symmetric import SymmetricSum
 
 
 @dataclass(frozen=True)
@@ -29,9 +35,13 @@ class Mesh:
     pp_size: int = 1
     rank: int = 0
     backend: Literal["gloo", "nccl"] | None = None
-    stage_group: "distributed.ProcessGroup | None" = None
+    tp_group: "distributed.ProcessGroup | None" = None
     ep_size: int = 1  # groups of consecutive ranks in a stage, each with its own experts
-    _scratch: dict[int, Tensor] = field(default_factory=dict, compare=False, repr=False)
+    dp_size: int = 1  # attention groups
+    spare_experts: int = 0  # places in each layer for further copies of experts
+    peer_group: "distributed.ProcessGroup | None" = None  # this `tp_rank` of each attention group
+    symmetric_sum: SymmetricSum | None = None
+    _scratch: dict[tuple[str, int], Tensor] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if min(self.tp_size, self.pp_size) < 1:
@@ -40,15 +50,22 @@ class Mesh:
             raise LaunchError(f"Rank {self.rank} is not one of {self.size} ranks.")
 
     @classmethod
+    def of(cls, args: ServerArgs, rank: int = 0) -> "Mesh":
+        return cls(
+            args.tp_size // args.attn_dp_size,
+            args.pp_size,
+            rank,
+            ep_size=args.ep_size,
+            dp_size=args.attn_dp_size,
+            spare_experts=args.ep_num_redundant_experts,
+        )
+
     def connect(
-        cls,
+        self,
         rendezvous: Path | Store,
-        rank: int,
         device: torch.device,
         *,
-        tp_size: int = 1,
-        pp_size: int = 1,
-        ep_size: int = 1,
+        symmetric: bool = False,
         backend: Literal["gloo", "nccl"] | None = None,
         interface: str = LOOPBACK,
         timeout_s: float = 300,
@@ -57,7 +74,7 @@ class Mesh:
 
         Ranks that share one GPU must ask for Gloo.
         """
-        size = cls(tp_size, pp_size, rank).size
+        size, tp_size = self.size, self.tp_size
         backend = backend or ("nccl" if device.type == "cuda" else "gloo")
         # Left alone, both libraries would listen on the machine's public address.
         os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", interface)
@@ -68,13 +85,24 @@ class Mesh:
         distributed.init_process_group(
             backend,
             store=rendezvous,
-            rank=rank,
+            rank=self.rank,
             world_size=size,
             timeout=timeout,
             device_id=device if backend == "nccl" else None,
         )
-        stage_group, _ = distributed.new_subgroups(tp_size, timeout=timeout)
-        return cls(tp_size, pp_size, rank, backend, stage_group, ep_size)
+        tp_group, _ = distributed.new_subgroups(tp_size, timeout=timeout)
+        peer_group = None
+        if self.dp_size > 1:
+            assert self.pp_size == 1
+            peers = [list(range(first, size, tp_size)) for first in range(tp_size)]
+            peer_group, _ = distributed.new_subgroups_by_enumeration(peers, timeout=timeout)
+        return replace(
+            self,
+            backend=backend,
+            tp_group=tp_group,
+            peer_group=peer_group,
+            symmetric_sum=SymmetricSum(tp_group, device) if symmetric else None,
+        )
 
     def close(self) -> None:
         if self.backend is not None:
@@ -83,13 +111,34 @@ class Mesh:
     def abort(self) -> None:
         """From any thread: end transfers that wait for a dead rank. Gloo's end by themselves."""
         if self.backend == "nccl":
-            for group in (self.stage_group, distributed.group.WORLD):
+            for group in (self.tp_group, self.peer_group, distributed.group.WORLD):
                 if group is not None:
                     group.abort()
 
     @property
     def size(self) -> int:
-        return self.tp_size * self.pp_size
+        return self.stage_size * self.pp_size
+
+    @property
+    def stage_size(self) -> int:
+        return self.tp_size * self.dp_size
+
+    @property
+    def stage_rank(self) -> int:
+        return self.rank % self.stage_size
+
+    @property
+    def dp_rank(self) -> int:
+        return self.stage_rank // self.tp_size
+
+    @property
+    def scatters_experts(self) -> bool:
+        """Whether some of what a token needs of them lies outside a rank's own stack."""
+        return self.ep_size > 1 or self.dp_size > 1
+
+    def expert_group(self, stage_ranks: Any) -> Any:
+        """Of one rank, or of an array of them."""
+        return stage_ranks * self.ep_size // self.stage_size
 
     @property
     def tp_rank(self) -> int:
@@ -97,7 +146,7 @@ class Mesh:
 
     @property
     def stage(self) -> int:
-        return self.rank // self.tp_size
+        return self.rank // self.stage_size
 
     @property
     def is_first_stage(self) -> bool:
@@ -109,23 +158,23 @@ class Mesh:
 
     @property
     def sampling_rank(self) -> int:
-        """The last stage's first rank, which alone draws tokens and drafts."""
-        return self.size - self.tp_size
+        """The first of this attention group's last stage, which alone draws tokens and drafts."""
+        return self.size - self.stage_size + self.dp_rank * self.tp_size
 
     @property
     def samples(self) -> bool:
         return self.rank == self.sampling_rank
 
-    def scratch(self, like: Tensor, *shape: int) -> Tensor:
-        """Room for one transfer, which the next may overwrite.
+    def scratch(self, like: Tensor, *shape: int, owner: str = "") -> Tensor:
+        """Room for one transfer, which the owner's next may overwrite.
 
         A recording keeps alive whatever its foreign calls name, so all of them name these few.
         """
         needed = prod(shape) * like.itemsize
         size = 1 << (needed - 1).bit_length()
-        if size not in self._scratch:
-            self._scratch[size] = like.new_empty(size, dtype=torch.uint8)
-        return self._scratch[size][:needed].view(like.dtype).view(shape)
+        if (owner, size) not in self._scratch:
+            self._scratch[owner, size] = like.new_empty(size, dtype=torch.uint8)
+        return self._scratch[owner, size][:needed].view(like.dtype).view(shape)
 
     def enqueue(self, ops: Ops, function: Callable[[], object]) -> None:
         """Run a transfer, or torch code beside one. Only with NCCL can a graph capture it."""
@@ -139,17 +188,19 @@ class Mesh:
             ops.foreign(run)
 
     def all_reduce(self, ops: Ops, x: Tensor) -> None:
-        """Sum over the ranks of this stage."""
+        """Sum over the tensor-parallel ranks."""
         if self.tp_size == 1:
             return
         if ops.deterministic and self.tp_size > 2:
             self._sum_in_order(ops, x)
+        elif self.symmetric_sum is not None and self.symmetric_sum.takes(x):
+            self.symmetric_sum(x)
         elif self.backend == "nccl":
-            distributed.all_reduce(x, group=self.stage_group)
+            distributed.all_reduce(x, group=self.tp_group)
         else:
             total = self.scratch(x, *x.shape)
             ops.copy_rows(x, total)
-            self.enqueue(ops, lambda: distributed.all_reduce(total, group=self.stage_group))
+            self.enqueue(ops, lambda: distributed.all_reduce(total, group=self.tp_group))
             ops.copy_rows(total, x)
 
     def _sum_in_order(self, ops: Ops, x: Tensor) -> None:
@@ -161,11 +212,11 @@ class Mesh:
         ops.copy_rows(terms[0], x)
 
     def all_gather(self, ops: Ops, x: Tensor, out: Tensor) -> None:
-        """`out[i]` receives the `x` of this stage's rank i, which may be its own `out[i]`."""
-        self.enqueue(ops, lambda: distributed.all_gather(list(out), x, self.stage_group))
+        """`out[i]` receives the `x` of `tp_rank` i, which may be its own `out[i]`."""
+        self.enqueue(ops, lambda: distributed.all_gather(list(out), x, self.tp_group))
 
     def broadcast(self, ops: Ops, *tensors: Tensor) -> None:
-        """Copy from the first rank of this stage to its others, in one transfer."""
+        """Copy from the first tensor-parallel rank to the others, in one transfer."""
         if self.tp_size == 1:
             return
         pieces = [tensor.view(-1).view(torch.uint8) for tensor in tensors]
@@ -175,16 +226,49 @@ class Mesh:
         def broadcast() -> None:
             if self.tp_rank == 0:
                 torch.cat(pieces, out=packed)
-            distributed.broadcast(packed, self.rank - self.tp_rank, self.stage_group)
+            distributed.broadcast(packed, self.rank - self.tp_rank, self.tp_group)
             if self.tp_rank > 0:
                 for piece, received in zip(pieces, packed.split(sizes), strict=True):
                     piece.copy_(received)
 
         self.enqueue(ops, broadcast)
 
+    def swap(
+        self,
+        ops: Ops,
+        x: Tensor,
+        out: Tensor,
+        sent: list[int] | None = None,
+        received: list[int] | None = None,
+    ) -> Callable[[], None]:
+        """Begin an all-to-all of rows with the peers, in parts that are equal unless given.
+
+        Neither tensor may be touched until the returned function has been called.
+        """
+        staged = self._via_host(x)
+        under_way: list[tuple[Any, Tensor]] = []
+
+        def begin() -> None:
+            leaving, landing = (
+                (x.cpu(), torch.empty_like(out, device="cpu")) if staged else (x, out)
+            )
+            work = distributed.all_to_all_single(
+                landing, leaving, received, sent, self.peer_group, async_op=True
+            )
+            under_way.append((work, landing))
+
+        def end() -> None:
+            work, landing = under_way.pop()
+            work.wait()
+            if staged:
+                out.copy_(landing)
+
+        self.enqueue(ops, begin)
+        return lambda: self.enqueue(ops, end)
+
     def send(self, ops: Ops, x: Tensor) -> None:
         """Pass a tensor to the same rank of the next stage."""
-        peer = self.rank + self.tp_size
+        peer = self.rank + self.stage_size
         self.enqueue(ops, lambda: distributed.send(x.cpu() if self._via_host(x) else x, peer))
 
     def receive(self, ops: Ops, out: Tensor) -> None:
@@ -192,7 +276,7 @@ class Mesh:
         landing = torch.empty_like(out, device="cpu") if self._via_host(out) else out
 
         def receive() -> None:
-            distributed.recv(landing, self.rank - self.tp_size)
+            distributed.recv(landing, self.rank - self.stage_size)
             if landing is not out:
                 out.copy_(landing)
 

@@ -63,7 +63,7 @@ class Inputs:
         twin = self._staging.next_twin()
         ends = plan.counts.cumsum(dtype=np.int32)
         firsts = ends - plan.counts
-        padded_tokens = self.token_buckets.fit(int(ends[-1]))
+        padded_tokens = self.token_buckets.fit(max(plan.least_tokens, *ends[-1:].tolist(), 1))
         self._write_tokens(
             _columns(twin, self._origin, _TOKEN_COLUMNS, padded_tokens), plan, firsts
         )

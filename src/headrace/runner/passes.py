@@ -1,6 +1,7 @@
 """The parts of a step that touch the model's weights or KV, which every rank of a stage runs."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -9,9 +10,11 @@ from headrace.core.plan import Plan
 from headrace.core.shape import StepShape
 from headrace.decoding.scores import States
 from headrace.kernels.replay import Replays
+from headrace.layers.dispatch import Lane, interleave
 from headrace.models import Decoder
 from headrace.runner.adapters import Adapters
 from headrace.runner.buffers import StepBuffers
+from headrace.runner.halves import Halves
 from headrace.runner.inputs import Sampled
 from headrace.runner.spans import Spans
 from headrace.runner.state import DeviceState
@@ -33,6 +36,7 @@ class Passes:
         taps: tuple[Sequence[int], Tensor] | None = None,
         branching: bool = False,
         adapters: Adapters | None = None,
+        halves: Halves | None = None,
     ) -> None:
         self.mesh = model.mesh
         self.sampled_states: States = partial(model.final_states, buffers.sampled_hidden)
@@ -44,6 +48,7 @@ class Passes:
         self._spans = spans
         self._taps = taps
         self._adapters = adapters
+        self._halves = halves
         self._compacts = branching and self.mesh.is_last_stage
         self._body = Replays(self._ops, buffers.token_buckets, self._run_layers)
         # For a step that overlaps a load. Waits in the usual recordings would slow every step.
@@ -67,15 +72,17 @@ class Passes:
         if not mesh.is_first_stage:
             for tensor in self._crossing(layers.start):
                 mesh.receive(self._ops, tensor[:padded_tokens])
-        incoming = self._state.incoming
-        if given := self._spans.given(plan, shape, self._state.arrivals):
+        incoming, given = self._state.incoming, self._spans.given(plan, shape, self._state.arrivals)
+        if given or not plan.replayable:
             incoming.finish()
-            self._run_layers(padded_tokens, given)
+            self._run_layers(padded_tokens, given, replayable=False)
         elif incoming.waits and self._model.blocks:  # Transformers' code takes all pools at once
             self._guarded_body(padded_tokens)
             incoming.finish()
         else:
             incoming.finish()
+            if self._halves is not None:
+                self._halves.upload(plan, padded_tokens)
             self._body(padded_tokens)
         if not mesh.is_last_stage:
             for tensor in self._crossing(layers.stop):
@@ -132,7 +139,11 @@ class Passes:
         return [self._buffers.hidden, self._taps[1]]
 
     def _run_layers(
-        self, padded_tokens: int, given: tuple[Tensor, Tensor] | None = None, guarded: bool = False
+        self,
+        padded_tokens: int,
+        given: tuple[Tensor, Tensor] | None = None,
+        replayable: bool = True,
+        guarded: bool = False,
     ) -> None:
         mesh, kept = self.mesh, self._buffers.hidden[:padded_tokens]
         batch = self._inputs.gather(padded_tokens)
@@ -142,6 +153,17 @@ class Passes:
         if guarded:
             batch = self._state.incoming.guarding(self._ops, batch)
         taps = self._taps and (self._taps[0], self._taps[1][:padded_tokens])
+        recorded = replayable and padded_tokens in self._body.buckets.sizes
+        if replayable and self._halves and (halves := self._halves.of(batch, recorded)):
+            passes = [
+                self._model.phases(half, None, taps and (taps[0], taps[1][own]))
+                for own, half in halves
+            ]
+            for (own, _), hidden in zip(halves, interleave(passes), strict=True):
+                self._ops.copy_rows(hidden, kept[own])
+            return
+        if mesh.scatters_experts:
+            batch = replace(batch, lane=Lane(self._ops, mesh, batch.tokens.rows, 0, recorded))
         hidden = self._model.forward(batch, None if mesh.is_first_stage else kept, taps, given)
         if hidden is not kept:
             self._ops.copy_rows(hidden, kept)

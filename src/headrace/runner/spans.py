@@ -61,7 +61,7 @@ class Spans:
         pinned = ops.device.type == "cuda"
         vectors = torch.empty(count, width, dtype=ops.activations, pin_memory=pinned)
         first = 0
-        for part in parts if mesh.rank == 0 else ():
+        for part in parts if mesh.is_first_stage and mesh.tp_rank == 0 else ():
             own = vectors[first : first + len(part)]
             own[:, : part.shape[1]], own[:, part.shape[1] :] = part, 0
             first += len(part)

@@ -76,6 +76,10 @@ class Scheduler:
         """The requests that run or are queued."""
         return self._roster.running + len(self._waiting.queue)
 
+    def cached_pages(self, request: Request) -> int:
+        """How many of its leading pages the request would find now."""
+        return self._cache.tree.match(request.tokens, self._salt + request.salt)[1]
+
     def add(self, request: Request) -> None:
         """Queue a request, or finish it at once with an error."""
         if self._salt:

@@ -141,10 +141,10 @@ class Keeper:
                 return updating.partial_update(model, checkpoint, updating.open_upload(order.path))
             case updates.FromBytes(serialized_named_tensors=parts):
                 mesh = model.mesh
-                if len(parts) not in (1, mesh.tp_size):
-                    each = f"one entry, or one for each of {mesh.tp_size} ranks"
+                if len(parts) not in (1, mesh.stage_size):
+                    each = f"one entry, or one for each of {mesh.stage_size} ranks"
                     raise RequestError(f"serialized_named_tensors must have {each}")
-                sent = read_tensors(parts[mesh.tp_rank % len(parts)], mesh.tp_rank)
+                sent = read_tensors(parts[mesh.stage_rank % len(parts)], mesh.stage_rank)
         return updating.partial_update(model, checkpoint, updating.InMemory(sent))
 
     def _join(self, order: updates.JoinGroup) -> None:

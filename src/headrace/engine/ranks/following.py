@@ -11,15 +11,18 @@ import torch
 from headrace.core.errors import RequestError
 from headrace.core.options import ServerArgs
 from headrace.core.request import Request
-from headrace.core.seams import Gate
+from headrace.core.seams import Gate, Step
 from headrace.core.wire import Codec
+from headrace.engine.balancing import Balancer
 from headrace.engine.host_memory import map_host_memory
 from headrace.engine.live.keeper import Keeper
 from headrace.engine.pipe import Pipe
 from headrace.engine.rank import Rank, RankParts, open_model
+from headrace.engine.ranks.lockstep import launch_own
 from headrace.engine.ranks.messages import (
     Acquire,
     Answer,
+    Collect,
     Done,
     DropAdapter,
     Launch,
@@ -29,6 +32,7 @@ from headrace.engine.ranks.messages import (
     Order,
     Pace,
     Probe,
+    Rebalance,
     Refusal,
     Release,
     Stepped,
@@ -117,16 +121,21 @@ def follow(member: Member, depth: int) -> None:
         rank.record(parts)
         gc.collect()
         gc.freeze()
-        _obey(member, parts, host.copier if host else None, rank.keeper)
+        _obey(member, parts, host.copier if host else None, rank.keeper, rank.balancer)
     finally:
         parts.close()
     member.mesh.close()
 
 
 def _obey(
-    member: Member, parts: RankParts, copier: Copier | None = None, weights: Keeper | None = None
+    member: Member,
+    parts: RankParts,
+    copier: Copier | None = None,
+    weights: Keeper | None = None,
+    balancer: Balancer | None = None,
 ) -> None:
     runner = parts.runner
+    flight: deque[Step] = deque()
     keeper = None if parts.grammars is None else _Gatekeeper(member, parts.grammars)
     while True:
         match order := member.next_order(_GATE_POLL_MS if keeper and keeper.waiting else None):
@@ -134,6 +143,12 @@ def _obey(
                 return
             case Launch(plan=plan) if isinstance(runner, Follower):
                 runner.follow(plan, order.handovers)
+            case Launch(plan=plan) if member.mesh.dp_size > 1:
+                flight.append(launch_own(parts, plan))
+            case Collect():
+                member.answer(Stepped(flight.popleft().wait(), None))
+            case Rebalance() if balancer:
+                balancer.rebalance()
             case Launch(plan=plan) if not isinstance(runner, Follower):
                 result = runner.launch(plan).wait()
                 member.answer(Stepped(result, runner.hand_over(plan, result)))

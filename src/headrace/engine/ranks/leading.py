@@ -71,7 +71,7 @@ class Pipeline:
         return handovers
 
     def wait(self) -> Result:
-        stepped = self._team.next_step()
+        stepped = self._team.next_step(self._team.mesh.sampling_rank)
         self._team.check()
         if stepped.handover is not None:
             self._handovers.append(stepped.handover)
@@ -86,9 +86,10 @@ def order_copy(team: Team, ranks: Ranks, copier: Copier, copy: CopyOrder) -> Non
 
 @dataclass(frozen=True)
 class RemoteGrammars:
-    """The gate of the grammars, when they live on the last stage."""
+    """The gate of the grammars, when they live on another rank."""
 
     team: Team
+    rank: int
 
     def acquire(self, request: Request) -> bool:
         team = self.team
@@ -96,7 +97,7 @@ class RemoteGrammars:
             return True
         if request.key not in team.opened:
             team.opened[request.key] = None
-            team.tell(team.mesh.sampling_rank, Acquire(request))
+            team.tell(self.rank, Acquire(request))
         team.listen()
         if (opened := team.opened[request.key]) is None:
             return False
@@ -107,7 +108,7 @@ class RemoteGrammars:
     def release(self, request: Request) -> None:
         if request.key in self.team.opened:
             del self.team.opened[request.key]
-            self.team.tell(self.team.mesh.sampling_rank, Release(request.key))
+            self.team.tell(self.rank, Release(request.key))
 
 
 class WatchfulLoop(Loop):

@@ -23,6 +23,14 @@ class Launch(Struct, frozen=True, tag=True):
     handovers: list[Handover] = []  # of the steps committed since the last launch
 
 
+class Collect(Struct, frozen=True, tag=True):
+    """For an attention group's sampling rank: wait for the oldest step. `Stepped` answers."""
+
+
+class Rebalance(Struct, frozen=True, tag=True):
+    """For every rank's `Balancer`."""
+
+
 class Move(Struct, frozen=True, tag=True):
     """A copy must find pages as the steps that are committed left them."""
 
@@ -67,8 +75,9 @@ class Done(Struct, frozen=True, tag=True):
 
 
 Order: TypeAlias = (
-    Offer | Launch | Move | Acquire | Release | StockAdapter | DropAdapter | Tend | Probe | Done
-)
+    Offer | Launch | Collect | Rebalance | Move | Acquire | Release | StockAdapter | DropAdapter
+    | Tend | Probe | Done
+)  # fmt: skip
 
 
 class Stepped(Struct, frozen=True, tag=True):

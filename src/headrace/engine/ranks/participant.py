@@ -1,6 +1,7 @@
 """What a rank needs of the others while it starts. Every rank makes the same calls."""
 
 import atexit
+import logging
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
@@ -18,6 +19,8 @@ from headrace.core.wire import Codec
 from headrace.engine.ranks import cores
 from headrace.parallel import Mesh, network
 
+log = logging.getLogger(__name__)
+
 Value = TypeVar("Value")
 
 # Ranks wait for each other's compilers on the mesh, however short the watchdog's patience is.
@@ -32,7 +35,7 @@ def share_device(args: ServerArgs, device: torch.device) -> bool:
 class Participant(ABC):
     def __init__(self, args: ServerArgs, rank: int) -> None:
         self.args = args
-        self.mesh = Mesh(args.tp_size, args.pp_size, rank, ep_size=args.ep_size)
+        self.mesh = Mesh.of(args, rank)
         self.addresses: tuple[str, str] | None = None  # of this node and node 0, if there are nodes
         self.device = torch.device("cpu")
         self._all_cpus: set[int] | None = None  # those of this process before it was bound
@@ -57,6 +60,7 @@ class Participant(ABC):
                     raise LaunchError(f"Node {node} has another {name} than node 0")
 
     def connect(self, device: torch.device) -> Mesh:
+        symmetric = self._sums_symmetrically(device)
         if (mesh := self.mesh).size == 1:
             return mesh
         self.device, ranks = device, self.args.node_ranks
@@ -66,19 +70,27 @@ class Participant(ABC):
         self.wait_for_all()
         timeout_s = max(self.args.watchdog_timeout, _LEAST_TIMEOUT_S)
         with self._rendezvous(timeout_s) as (rendezvous, interface):
-            self.mesh = Mesh.connect(
+            self.mesh = mesh.connect(
                 rendezvous,
-                mesh.rank,
                 device,
-                tp_size=mesh.tp_size,
-                pp_size=mesh.pp_size,
-                ep_size=mesh.ep_size,
+                symmetric=symmetric,
                 backend="gloo" if share_device(self.args, device) else "nccl",
                 interface=interface,
                 timeout_s=timeout_s,
             )
             self.wait_for_all()
         return self.mesh
+
+    def _sums_symmetrically(self, device: torch.device) -> bool:
+        args, ranks = self.args, self.mesh.tp_size
+        if not args.enable_torch_symm_mem:
+            return False
+        suits = ranks > 1 and not share_device(args, device) and args.node_ranks % ranks == 0
+        if not suits and self.mesh.rank == 0:
+            log.warning(
+                "Ignoring --enable-torch-symm-mem: it is for tensor-parallel GPUs of one machine"
+            )
+        return suits
 
     @contextmanager
     def _rendezvous(self, timeout_s: float) -> Iterator[tuple[Path | Store, str]]:

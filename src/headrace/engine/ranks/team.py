@@ -2,7 +2,7 @@
 
 import select
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import contextmanager
@@ -48,7 +48,7 @@ class Team(Participant):
         self._children: dict[int, Child | RemoteRank] = {}  # by rank, like the next two
         self._pipes: dict[int, Pipe] = {}
         self._offers: dict[int, bytes] = {}
-        self._stepped: deque[Stepped] = deque()
+        self._stepped: defaultdict[int, deque[Stepped]] = defaultdict(deque)
         self._broken: list[tuple[int, Broke]] = []
         self._orders: Codec[Order] = Codec(Order)
         self._answers: Codec[Answer] = Codec(Answer)
@@ -121,10 +121,10 @@ class Team(Participant):
             if self._broken or pipe.ended:
                 self._blame()
 
-    def next_step(self) -> Stepped:
-        while not self._stepped:
+    def next_step(self, rank: int) -> Stepped:
+        while not self._stepped[rank]:
             self.listen(patiently=True)
-        return self._stepped.popleft()
+        return self._stepped[rank].popleft()
 
     def compare_paces(self) -> None:
         """Between steps, if it is time. Ranks on one GPU would only measure each other."""
@@ -162,7 +162,7 @@ class Team(Participant):
         for message in self._pipes[rank].receive():
             match answer := self._answers.decode(message):
                 case Stepped():
-                    self._stepped.append(answer)
+                    self._stepped[rank].append(answer)
                 case Opened(key=key) if key in self.opened:
                     self.opened[key] = answer
                 case Offer(parts=[part]):

@@ -126,7 +126,7 @@ class Divider:
             wide_items = wide_items[np.argsort(-keys, kind="stable")]
         header = len(wide_items), len(narrow), HEADER + wide_items.size + narrow.size, 0
         pieces = np.array(header, np.int32), wide_items.ravel(), narrow.ravel(), members.ravel()
-        return np.concatenate(pieces), int(first_parts[-1] + parts[-1] * layout.counts[-1])
+        return np.concatenate(pieces), int(parts @ layout.counts)
 
     def _wide_rows(self, layout: Layout) -> NDArray[np.bool_]:
         limit = 2 * self.narrow_tokens if self.has_wide(layout.padded_tokens) else _OPEN_END
