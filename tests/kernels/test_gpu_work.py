@@ -34,6 +34,10 @@ def step(counts, computed, prefixes=(), padding=0):
     return Layout(rows, counts, counts + ints(computed), int(counts.sum()) + padding, prefixes)
 
 
+def test_a_step_of_padding_alone_has_no_items():
+    assert divider_for(32, 8).divide(step([], [], padding=64))[:2].tolist() == [0, 0]
+
+
 def random_step(random):
     """Decoding rows under nested prefixes, then prompt chunks."""
     decoding = random.choice([0, 1, 3, 9, 40, 150])

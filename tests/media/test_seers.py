@@ -26,7 +26,7 @@ from tests.media.tiny_media import (
     with_phi_adapters,
 )
 from tests.models.driver import edit_tensors
-from tests.ranks.teams import PP, TP, placed
+from tests.ranks.teams import DPA, PP, TP, placed
 
 OPENING = {
     "type": "text",
@@ -148,7 +148,7 @@ def test_a_missing_tensor_of_an_encoder_stops_the_launch(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "layout"), [("qwen3_vl", TP), ("qwen2_5_vl", PP), ("gemma3", PP)]
+    ("family", "layout"), [("qwen3_vl", TP), ("qwen2_5_vl", PP), ("gemma3", PP), ("qwen3_vl", DPA)]
 )
 def test_several_ranks_match_transformers(tmp_path, family, layout):
     options = placed(layout) | {"chunked_prefill_size": 23, "max_running_requests": 6}

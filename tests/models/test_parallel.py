@@ -19,6 +19,7 @@ MODELS = {
     "llama": {"attention_bias": True, "mlp_bias": True, "vocab_size": 387, "num_hidden_layers": 3},
     "qwen3": {"num_key_value_heads": 1},
     "mistral": {"hidden_size": 160, "num_attention_heads": 10, "num_key_value_heads": 5},
+    "qwen2": {"hidden_size": 288, "num_attention_heads": 9, "num_key_value_heads": 3},
     "gpt2": {},
     "gemma2": {},
     "deepseek_v2": {},
@@ -107,7 +108,10 @@ def test_what_the_groups_yield_adds_up_to_the_layer(folders, monkeypatch, family
 
 
 def test_stages_list_the_same_groups(folders):
-    stages = [load(folders[4], mesh=Mesh(pp_size=2, rank=rank)) for rank in range(2)]
+    stages = [
+        load(folders[list(MODELS).index("gemma2")], mesh=Mesh(pp_size=2, rank=rank))
+        for rank in range(2)
+    ]
     groups = [[(group.window, group.layers) for group in stage.kv_groups] for stage in stages]
     assert groups == [[(None, 0), (24, 1)], [(None, 1), (24, 0)]]
 
@@ -115,7 +119,7 @@ def test_stages_list_the_same_groups(folders):
 @pytest.mark.parametrize(
     ("mesh", "message"),
     [
-        (Mesh(tp_size=4), "--tp-size can be 1, 2, 3, 6, 12"),
+        (Mesh(tp_size=13), "--tp-size can be 1 to 12"),
         (Mesh(pp_size=3), "--pp-size can be 1 to 2"),
     ],
 )

@@ -6,6 +6,7 @@ from contextlib import closing
 import psutil
 import torch
 
+from headrace.core.foreign_options import flag_of
 from tests.harness import Harness
 from tests.server.running import ENDLESS, Server
 
@@ -26,7 +27,7 @@ def team(model, layout, **options):
 
 
 def flags_of(options):
-    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    return [flag_of(name) + f"={value}" * (value is not True) for name, value in options.items()]
 
 
 def serving(folder, model, layout):

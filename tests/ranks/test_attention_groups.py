@@ -167,7 +167,7 @@ def test_the_older_spelling_means_the_same():
         ({"enable_eplb": True}, "needs --ep-size above 1"),
         (EPLB | {"enable_deterministic_inference": True}, "with --enable-deterministic"),
         (EPLB | {"ep_num_redundant_experts": 9}, "can be at most 8"),
-        (DPA | {"tp_size": 6}, "--tp-size can be 2, 4, 8"),
+        (DPA | {"tp_size": 10}, "--tp-size can be 1 to 4 times 2"),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_rank_starts(mixture, monkeypatch, options, message):

@@ -1,6 +1,7 @@
 """Ranks start together, end together, and say which of them was at fault."""
 
 import time
+from itertools import product
 
 import pytest
 import torch
@@ -10,15 +11,15 @@ from headrace.engine import rank
 from headrace.engine.ranks.team import RankError, Team
 from tests.drafting.drafts import speculating
 from tests.harness import request
-from tests.ranks.teams import EP, PP, TP, ranks_of, serving, stream_error, team
+from tests.ranks.teams import EP, PP, TBO, TP, ranks_of, serving, stream_error, team
 from tests.server.running import eventually, gone
-from tests.tiny import reference_greedy
+from tests.tiny import reference_greedy, tiny_checkpoint
 
 
 @pytest.mark.parametrize(
     ("layout", "message"),
     [
-        ({"tp_size": 3}, "--tp-size can be 1, 2, 4"),
+        ({"tp_size": 5}, "--tp-size can be 1 to 4"),
         ({"pp_size": 3}, "--pp-size can be 1 to 2"),
         (TP | {"ep_size": 4}, "--ep-size must divide"),
         (EP, "has no experts"),
@@ -98,7 +99,11 @@ def test_a_server_answers_until_a_rank_is_killed(tmp_path, tiny_model):
     ids=str,
 )
 def test_any_rank_takes_the_server_with_it(tmp_path, tiny_model, layout, rank, harm):
-    with serving(tmp_path, tiny_model, layout | {"watchdog_timeout": 10}) as server:
+    check_harm(tmp_path, tiny_model, layout, rank, harm)
+
+
+def check_harm(folder, model, layout, rank, harm):
+    with serving(folder, model, layout | {"watchdog_timeout": 10}) as server:
         ranks = [server.until_ready().engine, *ranks_of(server.engine)]
         message = stream_error(server, getattr(ranks[rank], harm))
         culprit = f"rank {rank}" if rank else "engine process"
@@ -106,6 +111,14 @@ def test_any_rank_takes_the_server_with_it(tmp_path, tiny_model, layout, rank, h
         assert wanted in message
         assert server.process.wait(30) != 0
         eventually(lambda: all(map(gone, ranks)), 30)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rank", "harm"), list(product((0, 1), ("kill", "suspend"))))
+def test_an_attention_group_takes_the_server_with_it(tmp_path, rank, harm):
+    """One of the two has the stream, and the other is idle."""
+    model = tiny_checkpoint(tmp_path / "model", "deepseek_v3")
+    check_harm(tmp_path, model, TBO, rank, harm)
 
 
 def test_no_rank_outlives_a_killed_server(tmp_path, tiny_model):

@@ -16,7 +16,8 @@ from tests.engine.test_speculation import (
     varied_jobs,
 )
 from tests.harness import Harness, request
-from tests.ranks.teams import EP, PP, TP, team
+from tests.quantization.writers import convert, gptq
+from tests.ranks.teams import DPA, EP, PP, TP, team
 from tests.tiny import END_ID, VOCAB_SIZE, tiny_checkpoint
 
 BUSY = {"chunked_prefill_size": 48} | TIGHT
@@ -70,7 +71,24 @@ def test_divided_experts_keep_the_answers(tmp_path, family, layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [TP, {"tp_size": 3}, PP], ids=["tp", "tp3", "pp"])
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+@pytest.mark.parametrize("layout", [TP, PP, TP | PP, DPA], ids=["tp", "pp", "tp-pp", "attn-dp"])
+def test_each_mode_keeps_the_scores(tmp_path, family, layout):
+    model = tiny_checkpoint(tmp_path, family, num_hidden_layers=3)
+    wanted = answers_of(model, varied_jobs(24), disable_jump_forward=True)
+    with team(model, layout, **BUSY, **speculating("NGRAM")) as engine:
+        assert_same(engine.run(varied_jobs(24), steps_between=1), wanted)
+
+
+@pytest.mark.slow
+def test_quantized_weights_are_divided(tiny_model, tmp_path):
+    model, _ = convert(tiny_model, tmp_path, *gptq(4, 32))
+    with team(model, TP) as engine:
+        assert_same(engine.run(varied_jobs(12)), answers_of(model, varied_jobs(12)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [TP, {"tp_size": 4}, PP], ids=["tp", "tp4", "pp"])
 def test_a_real_model_keeps_its_scores(layout):
     """On text. After a few random ids, even Transformers' float32 is 6e-4 from its float64."""
 

@@ -57,7 +57,7 @@ class Lane:
 
         def tell_padding() -> None:
             real[:, 0] = rows >= 0
-            turns[:, 0] = torch.where(rows >= 0, order % TURNS, TURNS)
+            turns[:, 0] = (order % TURNS).masked_fill(rows < 0, TURNS)
 
         beside(ops, tell_padding)
         self._everyone = order.repeat(mesh.dp_size)

@@ -30,17 +30,18 @@ def share_channels(total: int, mesh: Mesh) -> Share:
 def share_heads(heads: Heads, mesh: Mesh) -> tuple[Share, Share]:
     """The query heads and the KV heads that they read. Ranks need not hold equally many."""
     queries, keys = heads.query_heads, heads.kv_heads
-    sizes = [n for n in range(1, queries + 1) if n <= keys or queries % n == n % keys == 0]
-    if mesh.tp_size not in sizes:
+    if mesh.tp_size > queries:
+        sizes = f"1 to {queries}" + f" times {mesh.dp_size}" * (mesh.dp_size > 1)
         raise LaunchError(
-            f"{queries} query heads and {keys} KV heads cannot be divided "
-            f"among {mesh.tp_size} ranks. "
-            f"--tp-size can be {', '.join(str(size * mesh.dp_size) for size in sizes)}."
+            f"{queries} query heads cannot fill {mesh.tp_size} ranks. --tp-size can be {sizes}."
         )
     own = share_kv_heads(keys, mesh)
+    readers = own.times(queries // keys).own
     if mesh.tp_size > keys:
-        return share_channels(queries, mesh), own
-    return own.times(queries // keys), own
+        holders = _part(mesh.tp_size, own.own.start, keys)
+        part = _part(len(readers), holders.index(mesh.tp_rank), len(holders))
+        readers = readers[part.start : part.stop]
+    return Share(queries, readers), own
 
 
 def share_kv_heads(total: int, mesh: Mesh) -> Share:

@@ -5,6 +5,8 @@ group has its own requests, and divides everything but the experts among its `tp
 """
 
 import os
+import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -22,6 +24,18 @@ from headrace.core.options import ServerArgs
 from headrace.kernels.reference import Ops
 from headrace.parallel.network import LOOPBACK
 from headrace.parallel.symmetric import SymmetricSum
+
+_CLOSING_S = 2.0
+
+
+def _wait_briefly(calls: list[Callable[[], None]]) -> None:
+    """NCCL goes on closing for as long as a graph holds its kernels. An exit cannot wait."""
+    threads = [threading.Thread(target=call, daemon=True) for call in calls]
+    deadline_s = time.monotonic() + _CLOSING_S
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(deadline_s - time.monotonic(), 0))
 
 
 @dataclass(frozen=True)
@@ -105,15 +119,16 @@ class Mesh:
         )
 
     def close(self) -> None:
-        if self.backend is not None:
+        if self.backend == "nccl":
+            _wait_briefly([distributed.destroy_process_group])
+        elif self.backend is not None:
             distributed.destroy_process_group()
 
     def abort(self) -> None:
         """From any thread: end transfers that wait for a dead rank. Gloo's end by themselves."""
         if self.backend == "nccl":
-            for group in (self.tp_group, self.peer_group, distributed.group.WORLD):
-                if group is not None:
-                    group.abort()
+            groups = self.tp_group, self.peer_group, distributed.group.WORLD
+            _wait_briefly([group.abort for group in groups if group is not None])
 
     @property
     def size(self) -> int:
