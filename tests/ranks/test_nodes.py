@@ -14,9 +14,10 @@ from headrace.engine.nodes.hosting import LOST, admit_ranks
 from headrace.engine.pipe import Pipe
 from tests.engine.test_speculation import answers_of, varied_jobs
 from tests.models.driver import edit_config
-from tests.ranks.teams import PP, TP, flags_of, ranks_of, serving, stream_error, team
+from tests.ranks.teams import EPLB, PP, TBO, TP, flags_of, ranks_of, serving, stream_error, team
 from tests.ranks.test_same_answers import assert_same
 from tests.server.running import Server, eventually, gone
+from tests.tiny import reference_greedy, tiny_checkpoint
 
 
 @pytest.fixture
@@ -42,6 +43,20 @@ def test_two_nodes_give_the_answers_of_one_rank(tmp_path, tiny_model, nodes, lay
         assert node.process.wait(30) == 0, node.log
     assert_same(answers, answers_of(tiny_model, varied_jobs(12), device="cpu"))
     assert "marker" not in node.log
+
+
+@pytest.mark.slow
+def test_attention_groups_on_two_nodes_serve_one_mixture(tmp_path, nodes):
+    model, options = tiny_checkpoint(tmp_path / "model", "deepseek_v3"), nodes | TBO | EPLB
+    prompts = [list(range(10 + n, 40 + 30 * n)) for n in range(3)]
+    greedy = {"temperature": 0, "max_new_tokens": 24, "ignore_eos": True}
+    with second_node(tmp_path, model, options) as node, serving(tmp_path, model, options) as server:
+        replies = server.until_ready().generate(params=greedy, input_ids=prompts)
+        assert server.call("/flush_cache").status == 200
+        server.process.terminate()
+        assert (server.process.wait(30), node.process.wait(30)) == (0, 0)
+    for reply, prompt in zip(replies, prompts, strict=True):
+        assert reply["output_ids"] == reference_greedy(model, prompt, 24)
 
 
 @pytest.mark.slow

@@ -73,7 +73,7 @@ class Balancer:
         placements, before, after, mean = {}, 0.0, 0.0, 0.0
         for layer, experts in self._layers.items():
             counted = [each.loads[layer] for each in everyone if layer in each.loads]
-            loads, old = np.sum(counted, 0, dtype=np.float64), experts.placement
+            loads, old = np.array(counted, np.float64).sum(0), experts.placement
             if (new := rebalanced(old, experts.router.rule.experts, loads)) is not old:
                 placements[layer] = new
             before += group_loads(old, loads).max()

@@ -1,5 +1,7 @@
 """Trial requests, run before the first real one, so that none waits for a compiler."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from headrace.core.capacity import Capacity
@@ -41,7 +43,9 @@ def _longest_prompt(loop: Loop, capacity: Capacity) -> int:
     return max(min(capacity.step_tokens, loop.scheduler.pool_tokens - _NEW_TOKENS), 1)
 
 
-def _run(loop: Loop, capacity: Capacity, jobs: list[tuple[int, Sampling, Scoring | None]]) -> None:
+def _run(
+    loop: Loop, capacity: Capacity, jobs: Sequence[tuple[int, Sampling, Scoring | None]]
+) -> None:
     random = np.random.default_rng(0)
     for index, (length, sampling, scoring) in enumerate(jobs):
         tokens = random.integers(capacity.vocab_size, size=length, dtype=np.int32)

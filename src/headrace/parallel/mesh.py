@@ -105,7 +105,7 @@ class Mesh:
             device_id=device if backend == "nccl" else None,
         )
         tp_group, _ = distributed.new_subgroups(tp_size, timeout=timeout)
-        peer_group = None
+        peer_group: Any = None
         if self.dp_size > 1:
             assert self.pp_size == 1
             peers = [list(range(first, size, tp_size)) for first in range(tp_size)]
