@@ -1,6 +1,6 @@
 """Measures what double sparsity costs in perplexity.
 
-Usage: python -m benchmarks.sparse_loss [MODEL] [--cases CHANNELS:KEYS ...]
+Usage: python -m benchmarks.sparse_loss [MODEL] [--cases CHANNELS:KEYS:RECENT ...]
 
 The text is the reference manual that comes with Python: one part calibrates the channels, and
 others are scored. Of each, the start is a prompt with dense attention. The last 512 tokens
@@ -12,14 +12,17 @@ from pydoc_data.topics import topics
 
 import torch
 from tokenizers import Tokenizer
+from tqdm import tqdm
 
+from headrace.kernels.long_context import Sparsity
 from headrace.kernels.reference import sparse
 from headrace.layers.attention import mix_plainly
-from headrace.layers.sparsity import full_layers, sparsify
+from headrace.layers.sparsity import full_layers
 from headrace.models import open_checkpoint
 from headrace.training.channels import calibrate, steps
 from tests.models.driver import load
 
+CASES = ["32:256:32", "16:256:32", "16:512:64", "16:256:0"]
 CALIBRATED, SCORED = "specialnames", ("compound", "types", "string-methods")
 
 
@@ -41,7 +44,7 @@ def each_token_sparsely(sparsity):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--cases", nargs="+", default=["32:256", "16:256", "16:1024", "8:256"])
+    parser.add_argument("--cases", nargs="+", default=CASES)
     parser.add_argument("--tokens", type=int, default=4608, help="a multiple of 512")
     args = parser.parse_args()
     [words] = open_checkpoint(args.model).repository.fetch(["tokenizer.json"])
@@ -49,12 +52,11 @@ def main():
     model = load(args.model, context_tokens=args.tokens)
     layers = full_layers(model)
     found = calibrate(model, [encode(topics[CALIBRATED]).ids[: args.tokens]])
-    orders = {number: found[number, "qk"] for number in layers}
 
     mixes = {"dense": dict.fromkeys(layers, mix_plainly)}
     for case in args.cases:
-        sparsify(model, orders, *map(int, case.split(":")), sparse_from=1)
-        mixes[case] = {n: each_token_sparsely(layer.mix.sparsity) for n, layer in layers.items()}
+        sizes = [*map(int, case.split(":"))]
+        mixes[case] = {n: each_token_sparsely(Sparsity(found[n, "qk"], *sizes)) for n in layers}
 
     def predict(name, batch):
         for number, layer in layers.items():
@@ -62,7 +64,7 @@ def main():
         return model.forward(batch)
 
     losses, agreed = {name: [] for name in mixes}, {name: [] for name in mixes}
-    for topic in SCORED:
+    for topic in tqdm(SCORED, "Scoring", unit=" texts"):
         ids = encode(topics[topic]).ids[: args.tokens + 1]
         assert len(ids) > args.tokens, f"{topic} is too short"
         *prompt, last = steps(model, ids[:-1])
