@@ -6,6 +6,7 @@ advances, and `release` once no step in flight names it.
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -32,7 +33,8 @@ class PrefixCache:
             raise LaunchError(f"unknown eviction policy {eviction!r}; use {', '.join(EVICTIONS)}")
         self.pools = [PagePool(size) for size in capacity.pages]
         self.retentions = [retention_of(group, capacity.page_size) for group in capacity.groups]
-        self.tables = PageTables(capacity)
+        self.spare_row = capacity.rows  # no scheduler has it: for a prompt computed beside one
+        self.tables = PageTables(replace(capacity, rows=capacity.rows + 1))
         self.tree = RadixTree(len(self.pools), capacity.page_size)
         behind = dict(enumerate(retention.behind for retention in self.retentions))
         self.windows = {group: pages for group, pages in behind.items() if pages is not None}
@@ -231,8 +233,11 @@ class PrefixCache:
         return lease.serial not in suspects[-1].writers
 
     def orphans(self) -> list[int]:
-        """The rows whose paths were discarded. What they hold cannot be trusted."""
-        return [row for row, lease in self._leases.items() if lease.node.removed]
+        """The scheduler's rows whose paths were discarded. What they hold cannot be trusted."""
+        return [row for row in self._leases if row != self.spare_row and self.is_orphan(row)]
+
+    def is_orphan(self, row: int) -> bool:
+        return self._leases[row].node.removed
 
     def release(self, row: int) -> None:
         lease = self._leases.pop(row)

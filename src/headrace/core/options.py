@@ -215,6 +215,10 @@ class ServerArgs:
         "qk", SPECIALIST, "whether queries, keys or both make a channel heavy"
     )
     ds_sparse_decode_threshold: Index = option(4096, SPECIALIST, "shorter rows attend to all keys")
+    enable_pdmux: bool = option(
+        False, SPECIALIST, "compute long prompts beside decoding, on multiprocessors of their own"
+    )
+    pdmux_prefill_sms: Count | None = option(None, SPECIALIST, "how many; about half by default")
 
     enable_lora: bool = option(False, LORA, "make room for adapters; --lora-paths does too")
     lora_paths: list[Name | Json] | dict[str, Name] | None = option(
@@ -449,6 +453,7 @@ _HOST_AND_PORT = re.compile(
     r"(?:tcp://)?(\[[0-9a-f:.]+\]|(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?):(\d{1,5})", re.ASCII | re.I
 )
 _NEEDS = {
+    "pdmux_prefill_sms": "enable_pdmux",
     "enable_double_sparsity": "ds_channel_config_path",
     "ds_channel_config_path": "enable_double_sparsity",
     "enable_weights_cpu_backup": "enable_memory_saver",
@@ -473,6 +478,11 @@ _EXCLUDES = {
         "enable_return_routed_experts",
     ),
     "enable_double_sparsity": ("enable_deterministic_inference", "speculative_algorithm"),
+    "enable_pdmux": (
+        *("tp_size", "pp_size", "speculative_algorithm", "enable_lora", "cpu_offload_gb"),
+        *("disable_radix_cache", "enable_hierarchical_cache", "disaggregation_mode"),
+        *("enable_priority_scheduling", "enable_return_routed_experts"),
+    ),
     "enable_two_batch_overlap": ("enable_lora", "enable_double_sparsity"),
     # The order of a token's sum would depend on which ranks serve it.
     "ep_num_redundant_experts": ("enable_deterministic_inference",),

@@ -210,6 +210,7 @@ class Rank:
             spare_bytes = int((1 - share) * found.free_bytes)
         else:
             step_bytes = self._measure_step(outline, run_trial)
+            step_bytes *= 2 if args.enable_pdmux else 1  # two run at once
             spare_bytes = (step_bytes + sizing.GPU_SPARE_BYTES) * len(self._on_device)
             spare_bytes += self._senses.spare_bytes + cuda_ipc.staging_bytes(args, device)
             found = memory.measure(device)

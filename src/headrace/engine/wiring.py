@@ -23,6 +23,7 @@ from headrace.engine.host_memory import map_host_memory
 from headrace.engine.identity import identify
 from headrace.engine.live.steward import Steward
 from headrace.engine.loop import Loop
+from headrace.engine.multiplexing import Lane, MultiplexedLoop, make_lane
 from headrace.engine.rank import Rank, RankParts, check_layout, open_model
 from headrace.engine.ranks.leading import (
     OneStage,
@@ -92,7 +93,8 @@ def build(args: ServerArgs, *, ops: Ops | None = None, depth: int | None = None)
             tiers = Tiers(args, outside, side, identity, cache, ranks, send)
         steward = Steward(team, rank.keeper)
         adapters = AdapterGate(team, parts.shelf) if parts.shelf else None
-        loop = _make_loop(team, parts, depth, cache, tiers, steward, adapters)
+        lane = make_lane(parts, cache, generates) if args.enable_pdmux else None
+        loop = _make_loop(team, parts, depth, cache, tiers, steward, adapters, lane)
         steward.attach(loop)
         if rank.route_log is not None:
             loop.ranks = RouteRecorder(loop.ranks, rank.route_log, parts.capacity)
@@ -153,6 +155,7 @@ def _make_loop(
     tiers: Tiers | None = None,
     steward: Steward | None = None,
     adapters: AdapterGate | None = None,
+    lane: Lane | None = None,
 ) -> Loop:
     args, capacity = parts.args, parts.capacity
     mesh, encodings = team.mesh, parts.spans.encodings
@@ -160,7 +163,7 @@ def _make_loop(
     def make_scheduler(sampling_rank: int, cache: PrefixCache) -> Scheduler:
         grammars = RemoteGrammars(team, sampling_rank) if sampling_rank else parts.grammars
         # Adapters come early, so that a request without a slot holds no other memory.
-        gates: list[Gate | None] = [steward, grammars, adapters, encodings]
+        gates: list[Gate | None] = [steward, grammars, adapters, encodings, lane]
         return Scheduler(
             capacity,
             cache,
@@ -191,7 +194,8 @@ def _make_loop(
         **(adapters.controls if adapters else {}),
     }
     ranks = tiers.ranks if tiers else _make_ranks(team, parts)
-    make = Loop if team.mesh.size == 1 else partial(WatchfulLoop, team)
+    alone = Loop if lane is None else partial(MultiplexedLoop, lane)
+    make = alone if team.mesh.size == 1 else partial(WatchfulLoop, team)
     loop: Loop = make(scheduler, ranks, depth, controls)
     return loop
 

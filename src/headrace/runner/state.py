@@ -1,5 +1,7 @@
 """What lasts from step to step: pages, page tables and each row's exact state."""
 
+from copy import copy
+
 import numpy as np
 import torch
 
@@ -46,6 +48,12 @@ class DeviceState:
         self.rows.ancestors.copy_(torch.tensor(chain))
         self.arrivals: dict[int, Arrival] = {}  # the latest in each row
         self._ops = ops
+
+    def with_one_row(self) -> "DeviceState":
+        """The same pools under other tables, for prompts that are computed beside the steps."""
+        other = copy(self)
+        other.tables, other.arrivals = [torch.zeros_like(table[:1]) for table in self.tables], {}
+        return other
 
     def update(self, plan: Plan) -> None:
         """Apply what takes effect before a plan's step."""

@@ -6,8 +6,8 @@ import torch
 
 
 class Graphs:
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
+    def __init__(self, device: torch.device, stream: torch.cuda.Stream | None = None) -> None:
+        self._stream = torch.cuda.Stream(device) if stream is None else stream
         self._pool = torch.cuda.graph_pool_handle()
         self._pieces: list[Callable[[], None]] = []
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -50,3 +50,23 @@ class Graphs:
         graph, self._graph = self._graph, None
         graph.capture_end()
         self._pieces.append(graph.replay)
+
+
+class TwinGraphs:
+    """A graph keeps the multiprocessors of the stream that captured it. So each recording is also
+    made on `stream`, for the replays that happen there.
+    """
+
+    def __init__(self, usual: "Graphs | TwinGraphs", stream: torch.cuda.Stream) -> None:
+        self._both = usual, Graphs(stream.device, stream)
+        self._handle = stream.cuda_stream
+
+    def record(self, function: Callable[[], None]) -> Callable[[], None]:
+        replays = [graphs.record(function) for graphs in self._both]
+        return lambda: replays[self._is_there()]()
+
+    def foreign(self, function: Callable[[], None]) -> None:
+        self._both[self._is_there()].foreign(function)
+
+    def _is_there(self) -> bool:
+        return bool(torch.cuda.current_stream().cuda_stream == self._handle)

@@ -4,6 +4,7 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ from headrace.kernels.gpu import (
 )
 from headrace.kernels.gpu.chain import Chip
 from headrace.kernels.gpu.experts import GpuExperts
-from headrace.kernels.gpu.graphs import Graphs
+from headrace.kernels.gpu.graphs import Graphs, TwinGraphs
 from headrace.kernels.gpu.latent import LatentAttention
 from headrace.kernels.gpu.latent.forms import FormDivider
 from headrace.kernels.gpu.paged import PagedAttention
@@ -77,10 +78,16 @@ def unavailable() -> str | None:
 class GpuOps(Ops):
     name = "triton"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, deterministic: bool = False):
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        deterministic: bool = False,
+        chip: Chip | None = None,
+    ):
         super().__init__(device, dtype, deterministic)
-        self._chip = Chip.of(device)
-        self._graphs = Graphs(device) if device.type == "cuda" else None
+        self._chip = chip or Chip.of(device)
+        self._graphs: Graphs | TwinGraphs | None = Graphs(device) if device.type == "cuda" else None
         self._sampling = GpuSampling(device)
         self._gated = hopper.load_gated_product(self._chip, dtype)
         self._arrivals = self.zeros((_SPLIT_TILES,), torch.int32)
@@ -89,6 +96,17 @@ class GpuOps(Ops):
         self._attentions: dict[Heads, PagedAttention] = {}
         self._latents: dict[Heads, LatentAttention] = {}
         self._sparse: dict[Heads, SparseAttention] = {}
+
+    def sibling(self, stream: torch.cuda.Stream, multiprocessors: int) -> "GpuOps":
+        """Operations that may run at the same time as these, on a stream of part of the device."""
+        chip = replace(self._chip, multiprocessors=multiprocessors)
+        other = GpuOps(self.device, self.dtype, self.deterministic, chip)
+        other._graphs = Graphs(self.device, stream)
+        return other
+
+    def record_also_on(self, stream: torch.cuda.Stream) -> None:
+        assert self._graphs is not None
+        self._graphs = TwinGraphs(self._graphs, stream)
 
     def record(self, function: Callable[[], None]) -> Callable[[], None]:
         return self._graphs.record(function) if self._graphs else function
