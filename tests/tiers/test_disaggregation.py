@@ -111,13 +111,16 @@ def test_nothing_is_kept_of_a_prompt_that_fails_or_is_aborted_in_prefill(pair, t
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("secret", "--cluster-secret is not the same"), ("weights", "its weights, precision")],
+    [
+        ("secret", "--cluster-secret is not the same"),
+        ("weights", "its weights, precision"),
+        ("layout", "page size or drafter differ"),
+    ],
 )
 def test_strangers_are_refused_at_the_handshake(tiny_model, tmp_path, caplog, fault, message):
     model = blurred_copy(tiny_model, tmp_path) if fault == "weights" else tiny_model
-    with Pair(
-        tiny_model, {"cluster_secret": "marker"} if fault == "secret" else {}, {}, model
-    ) as pair:
+    prefill = {"secret": {"cluster_secret": "marker"}, "layout": {"page_size": 32}}.get(fault, {})
+    with Pair(tiny_model, prefill, {}, model) as pair:
         answers = pair.run(jobs())
     assert cached(answers)[:2] == [0, 0]
     assert_plain(model, answers)

@@ -25,16 +25,25 @@ class Router(Server):
             self.process = psutil.Popen(line, stdout=log, stderr=log)
 
 
-@pytest.fixture(scope="module")
-def fleet(tiny_model, tmp_path_factory):
+PACKAGES = {"nixl": "nixl", "mooncake": "mooncake.engine"}
+
+
+@pytest.fixture(
+    scope="module",
+    params=["tcp", *(pytest.param(each, marks=pytest.mark.slow) for each in PACKAGES)],
+)
+def fleet(request, tiny_model, tmp_path_factory):
+    if (backend := request.param) in PACKAGES:
+        pytest.importorskip(PACKAGES[backend], exc_type=ImportError)
     port, new = str(free_port()), tmp_path_factory.mktemp
     with ExitStack() as stack:
         servers = []
         for mode in ("prefill", "decode"):
             flags = "--disaggregation-mode", mode, "--disaggregation-bootstrap-port", port, *SMALL
+            flags += "--disaggregation-transfer-backend", backend
             own = {
                 "engine": "headrace.engine.process",
-                "env": {"HEADRACE_CLUSTER_SECRET": "marker"},
+                "env": {"HEADRACE_CLUSTER_SECRET": "marker", "UCX_NET_DEVICES": "lo"},
             }
             servers.append(stack.enter_context(Server(new(mode), tiny_model, *flags, **own)))
         prefill, decode = (f"http://127.0.0.1:{server.port}" for server in servers)
@@ -67,6 +76,7 @@ def test_batches_choices_chats_and_streams_come_through_prefill(fleet, tiny_mode
     [prompt] = random_prompts([50], seed=3)
     last = router.generate(params=GREEDY, input_ids=prompt, stream=True)[-1]["meta_info"]
     assert (last["cached_tokens"], last["completion_tokens"]) == (48, 5)
+    assert "over TCP instead" not in prefill.log + decode.log
     assert "marker" not in prefill.log + decode.log + decode.call("/server_info").text
 
 
@@ -86,14 +96,44 @@ def test_bad_bootstrap_fields_are_refused_by_name(fleet, fields):
     assert reply.status == 400 and next(iter(fields)) in reply.text
 
 
+@pytest.mark.slow
+def test_a_server_killed_while_it_stores_leaves_a_folder_that_the_next_can_use(
+    tiny_model, tmp_path
+):
+    flags = "--enable-hierarchical-cache", "--hicache-storage-backend=file", *SMALL
+    flags += f"--hicache-storage-dir={tmp_path}", "--hicache-storage-prefetch-policy=wait_complete"
+    [prompt] = random_prompts([900])
+
+    def serving():
+        return Server(tmp_path, tiny_model, *flags, engine="headrace.engine.process")
+
+    def stored():
+        return len(list(tmp_path.glob("v1/*/*.kv")))
+
+    with serving() as server, ThreadPoolExecutor() as clients:
+        engine, before = server.until_ready().engine, stored()
+        clients.submit(server.generate, params=GREEDY, input_ids=prompt)
+        while stored() < before + 3:
+            assert server.process.poll() is None
+        engine.kill()
+    with serving() as server:
+        reply = server.until_ready().generate(params=GREEDY, input_ids=prompt)
+    print(reply["meta_info"]["cached_tokens"], "of 896 tokens had been stored")
+    assert reply["meta_info"]["cached_tokens_details"]["host"] > 0
+    assert is_greedy(tiny_model, prompt, reply["output_ids"])
+
+
 def test_a_prefill_server_killed_in_mid_transfer_fails_no_request(fleet, tiny_model):
     router, prefill, decode = fleet
     prompts, engine = random_prompts([900] * 3, seed=4), prefill.engine
+    port = prefill.call("/server_info").json["disaggregation_bootstrap_port"]
 
     def is_claimed():
         """It stays frozen once it is, so the prompts cannot end before the kill."""
         engine.send_signal(signal.SIGSTOP)
-        lines = [each for each in engine.net_connections() if each.status == "ESTABLISHED"]
+        lines = [
+            each for each in engine.net_connections() if each.raddr and each.laddr.port == port
+        ]
         return lines or engine.send_signal(signal.SIGCONT)
 
     with ThreadPoolExecutor() as clients:

@@ -65,6 +65,17 @@ def test_a_restarted_server_has_its_first_request_cached(tmp_path, family):
     assert_plain(model, answers)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("writer", "reader"), [({"tp_size": 2}, {}), ({}, {"tp_size": 2})])
+def test_servers_of_other_sizes_share_a_folder(tiny_model, tmp_path, writer, reader):
+    with on_folder(tiny_model, tmp_path, **writer) as engine:
+        afresh(engine)
+    with on_folder(tiny_model, tmp_path, **reader) as engine:
+        answers = engine.run(jobs())
+    assert cached(answers) == WHOLE_PAGES
+    assert_plain(tiny_model, answers)
+
+
 def test_other_weights_under_the_same_name_and_other_salts_miss(tiny_model, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     with on_folder(model, tmp_path) as engine:

@@ -55,7 +55,7 @@ class ServerArgs:
     Keywords are the flags with underscores, under any of their spellings.
     """
 
-    model_path: Name = option(None, MODEL, "a folder, a GGUF file or a Hub id", "model")
+    model_path: Name = option(None, MODEL, "a folder, a GGUF file, a Hub id or a URL", "model")
     revision: Name | None = option(None, MODEL, "a branch, tag or commit on the Hub")
     download_dir: Name | None = option(None, MODEL, "where downloads are kept")
     tokenizer_path: Name | None = option(None, MODEL, "a tokenizer other than the model's")
@@ -304,7 +304,7 @@ class ServerArgs:
     disaggregation_transfer_backend: Literal["tcp", "cuda_ipc", "mooncake", "nixl"] = option(
         "tcp", TIERS, "how pages travel; tcp where another cannot work"
     )
-    disaggregation_ib_device: Name | None = option(None, TIERS, "no effect: pages travel over TCP")
+    disaggregation_ib_device: Name | None = option(None, TIERS, "RDMA devices for nixl or mooncake")
     disaggregation_timeout: Positive = option(
         120.0, TIERS, "seconds after which a decode server computes a prompt itself"
     )

@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from headrace.cache import PrefixCache
 from headrace.core.copies import CopyOrder
 from headrace.core.errors import LaunchError
@@ -19,6 +21,7 @@ from headrace.engine.host_memory import GB, HostSide
 from headrace.stores.entry import HEADER_BYTES
 from headrace.stores.folder import Folder
 from headrace.stores.peer import Peer
+from headrace.stores.rdma import Mooncake, Nixl
 from headrace.stores.store import Store
 from headrace.stores.transport import Links, Transport
 from headrace.stores.valkey import Valkey
@@ -133,13 +136,16 @@ def _open_store(args: ServerArgs) -> Store | None:
 
 
 def _open_transport(args: ServerArgs, side: HostSide) -> Transport | None:
-    backend = args.disaggregation_transfer_backend
+    backend, cells = args.disaggregation_transfer_backend, side.memory.cells
+    if args.disaggregation_ib_device and backend not in ("nixl", "mooncake"):
+        log.warning("--disaggregation-ib-device has no effect with the %s transport", backend)
     if backend == "tcp" or args.disaggregation_mode == "null":
         return None
     try:
         if backend == "cuda_ipc":
-            return CudaIpc(args, side.memory.cells, side.device)
-        raise OSError("it is not built in")
+            return CudaIpc(args, cells, side.device)
+        assert isinstance(cells, np.ndarray)
+        return Nixl(args, cells) if backend == "nixl" else Mooncake(args, cells)
     except OSError as error:
         log.warning("Pages travel over TCP instead of %s: %s", backend, error)
         return None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from headrace.core.errors import LaunchError
 from headrace.core.hub import download, hub_errors
+from headrace.core.mirror import Mirror, is_remote
 from headrace.gguf.header import MAGIC, Header, read_header
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
@@ -17,6 +18,11 @@ def open_gguf(
     model_path: str, revision: str | None = None, download_dir: str | None = None
 ) -> Header | None:
     """Downloads the files if need be. None if the name is not that of a GGUF model."""
+    if is_remote(model_path):
+        if not model_path.endswith(".gguf"):
+            return None
+        folder, _, first = model_path.rpartition("/")
+        return read_header(list(map(Mirror(folder, download_dir).fetch, _parts(first))))
     paths = _local(model_path)
     if paths is None and (found := _ON_HUB.fullmatch(model_path)):
         hub_name, tag, file = found.groups()

@@ -1,7 +1,6 @@
 """A checkpoint's own processor, applied to one medium at a time."""
 
 import hashlib
-import os
 from typing import Any
 
 import safetensors.torch
@@ -11,6 +10,7 @@ from transformers import AutoConfig, AutoProcessor
 from transformers.video_utils import VideoMetadata
 
 from headrace.core.media import FAMILIES
+from headrace.core.mirror import local_folder
 from headrace.core.options import ServerArgs
 from headrace.media import decode
 from headrace.media.messages import Greeting, Item, Task, is_signal
@@ -25,7 +25,7 @@ def hub_options(args: ServerArgs) -> dict[str, Any]:
 
 class Processor:
     def __init__(self, args: ServerArgs) -> None:
-        path = os.path.expanduser(args.model_path)
+        path = local_folder(args.model_path, args.download_dir)
         self._config = AutoConfig.from_pretrained(path, **hub_options(args))
         self._reference = reference = AutoProcessor.from_pretrained(path, **hub_options(args))
         self._family = family = FAMILIES[self._config.model_type]

@@ -77,8 +77,10 @@ class Checkpoint:
             ]
             if names:
                 return self.repository.fetch(names)
+        mirror = self.repository.mirror
+        place = mirror.url if mirror else self.repository.hub_name or self.repository.folder
         raise LaunchError(
-            f"{self.repository.hub_name or self.repository.folder} has no weights in "
+            f"{place} has no weights in "
             f"{' or '.join(suffixes)} files. Check --load-format; `dummy` needs no weights."
         )
 

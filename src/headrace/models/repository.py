@@ -1,4 +1,4 @@
-"""A checkpoint's files, in a folder or on the Hugging Face Hub."""
+"""A checkpoint's files, in a folder, on the Hugging Face Hub or at another address."""
 
 import json
 import re
@@ -10,6 +10,7 @@ from typing import Any
 
 from headrace.core.errors import LaunchError
 from headrace.core.hub import download, hub_errors
+from headrace.core.mirror import Mirror, is_remote
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DOWNLOAD_THREADS = 8
@@ -17,15 +18,19 @@ _DOWNLOAD_THREADS = 8
 
 @dataclass(frozen=True)
 class Repository:
-    """With a `hub_name`, `folder` is the cache's snapshot of one commit, filled on demand."""
+    """With a `hub_name` or a `mirror`, `folder` is a snapshot of one version, filled on demand."""
 
     folder: Path
     hub_name: str | None = None
     download_dir: str | None = None
     implied: Mapping[str, Any] = field(default_factory=dict)  # JSON files that GGUF stands for
+    mirror: Mirror | None = None
 
     @classmethod
     def open(cls, model_path: str, revision: str | None, download_dir: str | None) -> "Repository":
+        if is_remote(model_path):
+            mirror = Mirror(model_path, download_dir).with_settings()
+            return cls(mirror.fetch("config.json").parent, mirror=mirror)
         path = Path(model_path).expanduser()
         if path.is_dir():
             if not (path / "config.json").is_file():
@@ -47,6 +52,8 @@ class Repository:
 
     def offered(self) -> list[str]:
         """The files that `fetch` can give, outside subfolders."""
+        if self.mirror is not None:
+            return [name for name in self.mirror.names if "/" not in name]
         if self.hub_name is None:
             return self.present()
         from huggingface_hub import list_repo_files
@@ -66,10 +73,10 @@ class Repository:
 
     def fetch(self, names: Sequence[str]) -> list[Path]:
         absent = [name for name in names if not (self.folder / name).is_file()]
-        if absent and self.hub_name is None:
+        if absent and not (self.hub_name or self.mirror):
             raise LaunchError(f"{self.folder} lacks {', '.join(absent)}. Download the model again.")
         with ThreadPoolExecutor(_DOWNLOAD_THREADS) as pool:
-            list(pool.map(self._download, absent))
+            list(pool.map(self.mirror.fetch if self.mirror else self._download, absent))
         return [self.folder / name for name in names]
 
     def read_value(self, name: str) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from headrace import gguf
 from headrace.core.errors import LaunchError, RequestError
 from headrace.core.media import family_of
+from headrace.core.mirror import local_folder
 from headrace.core.options import ServerArgs
 from headrace.text.pieces import Pieces, read_pieces, without_special_tokens
 
@@ -97,7 +98,7 @@ def _load_reference(args: ServerArgs, config: dict[str, Any], header: gguf.Heade
     if header:
         backend, settings = gguf.build_tokenizer(header), gguf.tokenizer_settings(header)
         return PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
-    path = os.path.expanduser(args.tokenizer_path or args.model_path)
+    path = local_folder(args.tokenizer_path or args.model_path, args.download_dir)
     # Some versions suspect Mistral's faulty pattern in any large tokenizer whose config is undated.
     mistral = str(config.get("model_type")).startswith(_MISTRAL_TYPES)
     try:
@@ -135,7 +136,7 @@ def _no_tokens() -> Any:
 def _read_json(args: ServerArgs, name: str) -> dict[str, Any]:
     from transformers.utils import cached_file
 
-    model = os.path.expanduser(args.model_path)
+    model = local_folder(args.model_path, args.download_dir)
     try:
         path = cached_file(model, name, revision=args.revision, cache_dir=args.download_dir)
     except OSError:

@@ -20,6 +20,7 @@ from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from headrace import gguf
 from headrace.core.arrays import Ints
+from headrace.core.mirror import local_folder
 
 _END_TOKEN_FILES = ("config.json", "generation_config.json", "tokenizer_config.json")
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*tokens*.json", "*.model")
@@ -144,7 +145,7 @@ def _end_tokens(folder: Path, tokenizer: Tokenizer) -> tuple[int, ...]:
 
 
 def _folder(path: str, revision: str | None, download_dir: str | None) -> Path:
-    if (folder := Path(path).expanduser()).is_dir():
+    if (folder := Path(local_folder(path, download_dir))).is_dir():
         return folder
     # The API process has usually fetched it, and the Hub may have moved on since.
     cached = try_to_load_from_cache(path, "tokenizer.json", download_dir, revision)
