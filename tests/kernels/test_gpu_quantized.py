@@ -162,6 +162,25 @@ def test_experts_match_the_twin(form, coding, tokens, monkeypatch):
 
 
 @needs_gpu
+@pytest.mark.parametrize(("gated", "width"), [(True, 224), (False, 192)])
+def test_paired_products_in_8_bits(gated, width, monkeypatch):
+    monkeypatch.setattr("headrace.kernels.gpu.tiling.paired_width", lambda *_: width)
+    ops, twin = rounding_ops(FP8)
+    ours, theirs = both_matrices(ops, twin, 1008 * (1 + gated), 600, gated, FP8)
+    x, residual = randn(777, 600, dtype=HALF), randn(777, 1008, dtype=HALF)
+    rounded = values_of(rounding.round_inputs(ops._chip, x, None, "fp8"), 600)
+    if gated:
+        actual, expected = (
+            each.linear(inputs, matrix, activation="silu")
+            for each, inputs, matrix in ((ops, x, ours), (twin, rounded, theirs))
+        )
+    else:
+        expected = twin.linear(rounded, theirs, add_to=residual.float())
+        actual = ops.linear(x, ours, add_to=residual)
+    assert_near(actual, expected, HALF)
+
+
+@needs_gpu
 @each_coding
 @pytest.mark.parametrize("tokens", [1, 2, 16, 40, 128, 300, 700])
 def test_the_chosen_tiles_match_the_twin_at_full_size(coding, tokens):

@@ -1,6 +1,5 @@
 """Launches `wide.cu` and `narrow.cu`, which do what the Triton kernel does for those items."""
 
-import logging
 import struct
 
 import torch
@@ -8,9 +7,8 @@ import torch
 from headrace.kernels.gpu import work
 from headrace.kernels.gpu.attention import Problem
 from headrace.kernels.gpu.chain import Chip
+from headrace.kernels.gpu.hopper import nvrtc
 from headrace.kernels.operands import Heads
-
-log = logging.getLogger(__name__)
 
 _BOX_KEYS = 16
 _ARGUMENTS = struct.Struct("128s12Q4if12x")
@@ -34,8 +32,6 @@ class Attention:
         stages: int,
         keys: int,
     ) -> None:
-        from headrace.kernels.gpu.hopper import nvrtc
-
         constants = {
             "DIM": heads.head_dim,
             "KV_HEADS": heads.kv_heads,
@@ -46,7 +42,6 @@ class Attention:
         cubin = nvrtc.build(["attention.cuh", f"{kind}.cu"], dtype, constants)
         tiles_bytes = 2 * stages * keys * heads.head_dim * dtype.itemsize
         self._kernel = nvrtc.Kernel(cubin, f"attend_{kind}", 32 * warps, tiles_bytes + 2048)
-        self._tensor_map = nvrtc.tensor_map
         self._programs = chip.multiprocessors
 
     def handles(self, problem: Problem) -> bool:
@@ -61,7 +56,7 @@ class Attention:
             problem.out, problem.lse, problem.parts, problem.part_lse, arrivals,
         )  # fmt: skip
         arguments = _ARGUMENTS.pack(
-            self._tensor_map(slots, _BOX_KEYS),
+            nvrtc.tensor_map(slots, _BOX_KEYS),
             *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
             problem.queries.stride(0), paging.table.stride(0), paging.page_size, len(slots),
             problem.scale_log2,
@@ -71,13 +66,9 @@ class Attention:
 
 def load_attention(chip: Chip, dtype: torch.dtype, heads: Heads) -> Attention | None:
     """The kernel for these heads' wide items, or None where Triton has to do."""
-    if not chip.hopper or dtype.itemsize != 2 or heads.head_dim not in (64, 128) or heads.window:
+    if not nvrtc.usable(chip, dtype) or heads.head_dim not in (64, 128) or heads.window:
         return None
-    try:
-        return Attention(chip, dtype, heads, "wide", warps=12, stages=3, keys=128)
-    except (ImportError, RuntimeError) as error:
-        log.warning("Prompts use the slower Triton attention, since NVRTC failed: %s", error)
-        return None
+    return Attention(chip, dtype, heads, "wide", warps=12, stages=3, keys=128)
 
 
 def narrow_attention(

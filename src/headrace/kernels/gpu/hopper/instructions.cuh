@@ -108,12 +108,21 @@ DEVICE void store_box(const TensorMap* map, int column, int row, u32 source) {
                ::"l"(map), "r"(column), "r"(row), "r"(source)
                : "memory");
 }
+DEVICE void add_box(const TensorMap* map, int column, int row, u32 source) {
+  asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];"
+               ::"l"(map), "r"(column), "r"(row), "r"(source)
+               : "memory");
+}
 DEVICE void stores_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 DEVICE void stores_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 DEVICE void stores_wait_until_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 DEVICE void prefetch(const void* source, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
+DEVICE void prefetch_near(const void* source) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(source));
 }
 
 // Four 8 x 8 matrices for a warp, of which each lane names a row.
@@ -168,11 +177,6 @@ DEVICE void pin(u32 (&values)[Count]) {
 #define NEXT_32                                                                      \
   "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51," \
   "%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define LAST_64 \
-  "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85," \
-  "%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106," \
-  "%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123," \
-  "%124,%125,%126,%127"
 
 // d (+)= a b for a warpgroup: 64 x 16 from registers, times 16 x 64 or 16 x 128 in shared memory.
 // A thread holds columns 8j + 2 (lane % 4) and the next: d[4j], d[4j + 1] of row lane / 4 of its
@@ -192,14 +196,4 @@ DEVICE void multiply(float (&d)[64], const u32* a, u64 b, bool add) {
                "{" FIRST_32 "," NEXT_32 "}, {%64,%65,%66,%67}, %68, add, 1, 1, %70; }"
                : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48)
                : OPERANDS);
-}
-
-// The same with both in shared memory: 64 x 16 times 16 x 256.
-DEVICE void multiply(float (&d)[128], u64 a, u64 b, bool add) {
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %130, 0;"
-               "wgmma.mma_async.sync.aligned.m64n256k16.f32." ELEMENT "." ELEMENT
-               "{" FIRST_32 "," NEXT_32 "," LAST_64 "}, %128, %129, add, 1, 1, 0, 0; }"
-               : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48), SUMS_16(64), SUMS_16(80),
-                 SUMS_16(96), SUMS_16(112)
-               : "l"(a), "l"(b), "r"(int(add)));
 }

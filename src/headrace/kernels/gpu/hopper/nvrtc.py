@@ -2,15 +2,37 @@
 
 import ctypes
 import hashlib
+import logging
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import torch
-from cuda.bindings import driver, nvrtc
+
+from headrace.kernels.gpu.chain import Chip
+
+with suppress(ImportError):  # only torch's builds for CUDA bring it
+    from cuda.bindings import driver, nvrtc
+
+log = logging.getLogger(__name__)
+
+
+def usable(chip: Chip, dtype: torch.dtype) -> bool:
+    return chip.hopper and dtype.itemsize == 2 and _compiles()
+
+
+@cache
+def _compiles() -> bool:
+    try:
+        return bool(build([], torch.bfloat16, {}))
+    except (NameError, RuntimeError) as error:
+        log.warning("Prompts use slower kernels, since NVRTC failed: %s", error)
+        return False
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
@@ -25,8 +47,11 @@ def build(names: Sequence[str], dtype: torch.dtype, constants: Mapping[str, obje
     """One of this package's kernels, for a 16-bit type."""
     files = resources.files(__package__)
     source = "".join((files / name).read_text() for name in ("instructions.cuh", *names))
-    element = '"bf16"' if dtype == torch.bfloat16 else '"f16"'
-    return _compile(source, "sm_90a", {"ELEMENT": element, **constants})
+    return _compile(source, "sm_90a", {"ELEMENT": f'"{element(dtype)}"', **constants})
+
+
+def element(dtype: torch.dtype) -> str:
+    return "bf16" if dtype == torch.bfloat16 else "f16"
 
 
 def _compile(source: str, architecture: str, constants: Mapping[str, object]) -> bytes:
@@ -82,20 +107,21 @@ class Kernel:
         checked(driver.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(pointer), 0))
 
 
-def tensor_map(matrix: torch.Tensor, box_rows: int) -> bytes:
-    """Describe a 16-bit matrix to the copy engine, in swizzled boxes of 64 columns."""
+def tensor_map(matrix: torch.Tensor, box_rows: int, box_columns: int = 64) -> bytes:
+    """Describe a 16-bit matrix to the copy engine, in swizzled boxes of 16, 32 or 64 columns."""
     rows, columns = matrix.shape
+    kind = "BFLOAT16" if matrix.dtype == torch.bfloat16 else "FLOAT16"  # matters only to sums
     descriptor = checked(
         driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
             2,
             matrix.data_ptr(),
             [driver.cuuint64_t(columns), driver.cuuint64_t(rows)],
             [driver.cuuint64_t(matrix.stride(0) * matrix.itemsize)],
-            [driver.cuuint32_t(64), driver.cuuint32_t(box_rows)],
+            [driver.cuuint32_t(box_columns), driver.cuuint32_t(box_rows)],
             [driver.cuuint32_t(1), driver.cuuint32_t(1)],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * box_columns}B"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

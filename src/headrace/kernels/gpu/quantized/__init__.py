@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from headrace.kernels.gpu import pointwise, products
+from headrace.kernels.gpu import hopper, pointwise, products
+from headrace.kernels.gpu import tiling as dense_tiling
 from headrace.kernels.gpu.chain import Chip
 from headrace.kernels.gpu.products import Epilogue
 from headrace.kernels.gpu.quantized import experts, rounding, streams, tiles, tiling, vectors
@@ -66,8 +67,16 @@ class GpuQuantized:
     ) -> None:
         if shape is not None:
             streams.matmul(self._chip, x, matrix, end, shape, self._arrivals, self._ada)
+        elif width := self._paired_width(x, matrix, end):
+            scales = x.scales, matrix.factors
+            hopper.paired.multiply(self._chip, x.codes, matrix.cells, end, width, scales)
         elif rounded := rounding.library_matmul(self._chip, x, matrix, end, self._one):
             self._activated = end.out, rounded
+
+    def _paired_width(self, x: Rounded, matrix: QuantizedMatrix, end: Epilogue) -> int | None:
+        if matrix.coding.kind != "fp8" or not hopper.usable(self._chip, matrix.dtype):
+            return None
+        return dense_tiling.paired_width(self._chip, x.codes, matrix, end)
 
     def _can_round(self, matrix: QuantizedMatrix) -> bool:
         coding = matrix.coding
