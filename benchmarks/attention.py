@@ -1,22 +1,20 @@
-"""Times one layer of paged attention on a Hopper GPU, with each kernel for decoding.
+"""Times one layer of paged attention on a GPU.
 
 Usage: python benchmarks/attention.py SHAPE
 
-Prints one JSON line for each step: microseconds a layer inside a graph, by candidate, fastest
-first. A candidate is (warps, stages, warps that get an item, fewest keys in a split). `limit_us` is
-the time to read the keys and values at 3.235 TB/s, and `wrong` lists who disagrees with the usual.
+Prints one JSON line for each step: microseconds a layer inside a graph, and the rates at which it
+reads keys and values and computes.
 """
 
 import json
 import sys
-from dataclasses import replace
-from itertools import product
 
 import numpy as np
 import torch
+from replayed import replay_us
 from shapes import SHAPES
 
-from headrace.kernels.gpu import GpuOps, hopper
+from headrace.kernels.gpu import GpuOps
 from headrace.kernels.operands import Heads, Layout, Paging, Tokens
 
 DEVICE, DTYPE, PAGE = torch.device("cuda"), torch.bfloat16, 16
@@ -32,7 +30,6 @@ STEPS = {  # new tokens a row, and the rows' lengths
     "200 rows": (1, RANDOM.integers(200, 1600, 200)),
     "256 x 200": (1, [200] * 256),
 }
-KERNELS = [(4, 2), (4, 4), (8, 1), (8, 2), (8, 3)]
 
 
 class Step:
@@ -53,29 +50,12 @@ class Step:
         self.tokens.ancestors.fill_(1)
         self.queries = ops.zeros((len(places), heads.query_heads * heads.head_dim), DTYPE).normal_()
 
-    def measure(self, replays=5):
-        """Microseconds a layer, and the last layer's result."""
+    def time_us(self):
         ops, heads = self.ops, self.heads
         work = torch.from_numpy(ops.divide_attention(heads, self.layout)).to(DEVICE)
         rest = Paging(self.table, PAGE, work), self.tokens, heads.head_dim**-0.5
-
-        def run():
-            return [ops.attend(self.queries, heads, pool, *rest) for pool in self.pools]
-
-        result = run()[-1].float()
-        replay = ops.record(run)
-        KEPT.append(replay)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        replay()
-        start.record()
-        for _ in range(replays):
-            replay()
-        end.record()
-        end.synchronize()
-        return round(1000 * start.elapsed_time(end) / replays / len(self.pools), 1), result
-
-
-KEPT = []  # the graphs' memory pool lasts only as long as one of them does
+        replay = ops.record(lambda: [ops.attend(self.queries, heads, p, *rest) for p in self.pools])
+        return replay_us(replay) / len(self.pools)
 
 
 def main(shape):
@@ -83,26 +63,13 @@ def main(shape):
     queries = config["num_attention_heads"]
     dim = config.get("head_dim", config["hidden_size"] // queries)
     heads = Heads(queries, config["num_key_value_heads"], dim)
-    attention = ops.attention(heads)
-    usual = attention.hopper_narrow, attention.divider
-    kernels = {each: hopper.narrow_attention(ops._chip, DTYPE, heads, *each) for each in KERNELS}
+    ops.attention(heads)
     for name, (count, lengths) in STEPS.items():
         step = Step(ops, heads, count, lengths)
-        attention.hopper_narrow, attention.divider = usual
-        usual_us, expected = step.measure()
-        times, wrong = {}, []
-        for kernel, waves, least in product(KERNELS * (count == 1), (2, 4, 8), (32, 64)):
-            attention.hopper_narrow = kernels[kernel]
-            attention.divider = replace(
-                usual[1], narrow_keys=PAGE, narrow_waves=waves, min_split_keys=least
-            )
-            candidate = str((*kernel, waves, least))
-            times[candidate], result = step.measure()
-            if not (result - expected).norm() < 0.01 * expected.norm():
-                wrong.append(candidate)
-        figures = {"step": name, "limit_us": round(step.bytes / 3.235e6, 1), "usual_us": usual_us}
-        ranked = dict(sorted(times.items(), key=lambda item: item[1]))
-        print(json.dumps(figures | {"us": ranked, "wrong": wrong}), flush=True)
+        time_us, seen = step.time_us(), int(step.tokens.visible.sum()) + len(step.queries)
+        rates = {"TB/s": step.bytes / 1e6, "TFLOP/s": 4 * seen * queries * dim / 1e6}
+        figures = {unit: round(amount / time_us, 2) for unit, amount in rates.items()}
+        print(json.dumps({"step": name, "us": round(time_us, 1)} | figures), flush=True)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from dataclasses import astuple, dataclass, replace
 from functools import cache, partial
 
 import torch
+from replayed import replay_us
 from shapes import COMMON, SHAPES
 
 from headrace.kernels.gpu import GpuOps, products
@@ -30,7 +31,6 @@ from headrace.parallel import Mesh
 
 DEVICE, DTYPE = torch.device("cuda"), torch.bfloat16
 LAYERS = 8  # one token's experts in all of them are well beyond the L2 cache
-TIMED_S = 0.015
 TOKENS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192]
 USUAL = tiling.takes_vectors, tiling.grouped, tiling.VECTORS, tiling.router_tiles
 
@@ -154,23 +154,13 @@ class Stack:
     def time_us(self, choice):
         """Infinite if it is wrong. Rounding alone sends a few tokens to another expert."""
         choice.install()
-        # The graphs' memory pool lasts only as long as one of them does.
-        self.replay = replay = self.ops.record(partial(self.run, self.ops))
+        replay = self.ops.record(partial(self.run, self.ops))
         self.outs.zero_()
-        once_s = timed_s(replay, 1)
+        replay()
         errors = (self.outs - self.expected).norm(dim=-1) / self.expected.norm(dim=-1)
         if (errors < 0.03).float().mean() < 0.7:
             return torch.inf
-        return round(1e6 * timed_s(replay, max(int(TIMED_S / once_s), 2)) / LAYERS, 1)
-
-
-def timed_s(replay, count):
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(count):
-        replay()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / count
+        return round(replay_us(replay) / LAYERS, 1)
 
 
 def compile_share(config, jobs):

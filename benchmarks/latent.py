@@ -10,10 +10,10 @@ the rate at which it reads slots and computes scores, and its distance from the 
 import argparse
 import json
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 import torch
+from replayed import replay_us
 
 from headrace.core.plan import SharedPrefix
 from headrace.kernels.gpu import GpuOps
@@ -90,16 +90,8 @@ class Step:
             out = self.ops.attend_latent(*parts, self.latent, pool, self.paging, self.tokens)
         return out
 
-    def time_us(self, replays=8):
-        replay = self.ops.record(self.run)
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
-        replay()
-        for mark in marks:
-            replay()
-            mark.record()
-        torch.cuda.synchronize()
-        self.kept = replay  # the graphs' memory pool lasts only as long as one of them does
-        return 1000 * np.median([a.elapsed_time(b) for a, b in pairwise(marks)]) / LAYERS
+    def time_us(self):
+        return replay_us(self.ops.record(self.run)) / LAYERS
 
 
 def measure(name, head_count, only_usual):

@@ -9,17 +9,16 @@ blocks, and with one of their fields changed.
 
 import argparse
 import json
-import time
 from dataclasses import replace
 
 import numpy as np
 import torch
 from lora import DENSE, projections
+from replayed import replay_us
 from shapes import SHAPES
 from triton.runtime.errors import OutOfResources
 
 from headrace.kernels.gpu import GpuOps, low_rank
-from headrace.kernels.staging import mark
 from headrace.layers.linear import ColumnLinear, RowLinear
 from headrace.layers.lora import AdapterSlots
 from headrace.layers.mlp import MLP
@@ -70,7 +69,7 @@ class Stack:
         layout.write(buffer := np.empty(layout.size, np.int32), token_slots)
         self.slots.read_tiles_from(torch.from_numpy(buffer).to(self.ops.device))
 
-    def time_us(self, tokens, replays=40):
+    def time_us(self, tokens):
         given = torch.randn(tokens, self.hidden, device=self.ops.device, dtype=self.ops.dtype)
         if self.slots:
             self.choose_adapters(tokens)
@@ -82,15 +81,7 @@ class Stack:
                 mlp(x, self.norm, add_to=x)
 
         run()
-        # The graphs' memory pool lasts only as long as one of them does.
-        self.kept = replay = self.ops.record(run)
-        replay()
-        mark(self.ops.device)()
-        began = time.perf_counter()
-        for _ in range(replays):
-            replay()
-        mark(self.ops.device)()
-        return round(1e6 * (time.perf_counter() - began) / replays / len(self.layers), 1)
+        return round(replay_us(self.ops.record(run), 20) / len(self.layers), 1)
 
 
 def main():

@@ -20,6 +20,7 @@ from itertools import product
 
 import torch
 import triton
+from replayed import replay_us
 from shapes import SHAPES
 
 from headrace.kernels.coding import Coding
@@ -90,24 +91,12 @@ class Stack:
             self.ops.linear(inner, down, add_to=x)
 
     def layer_us(self, tokens, plans):
-        x, graph = (
-            torch.randn(tokens, self.hidden, device=DEVICE, dtype=DTYPE),
-            torch.cuda.CUDAGraph(),
-        )
+        x = torch.randn(tokens, self.hidden, device=DEVICE, dtype=DTYPE)
         try:
-            self.run(x, plans)
+            replay = self.ops.record(lambda: self.run(x.clone(), plans))
         except triton.OutOfResources:
             return float("inf")
-        with torch.cuda.graph(graph):
-            self.run(x, plans)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()
-        start.record()
-        for _ in range(10):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        return round(start.elapsed_time(end) * 100 / len(self.layers), 1)
+        return round(replay_us(replay) / len(self.layers), 1)
 
 
 @cache

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from replayed import replay_us
 from shapes import SHAPES, write_shape
 
 from headrace.kernels.gpu import GpuOps
@@ -23,21 +24,12 @@ from headrace.layers.sparsity import full_layers, sparsify
 from headrace.models import build_model, load_weights, open_checkpoint
 from headrace.parallel import Mesh
 
-PAGE, POOLS, REPLAYS = 16, 3, 10
-KEPT = []  # the graphs' memory pool lasts only as long as one of them does
+PAGE, POOLS = 16, 3
 
 
 def time_ms(ops, run):
     run()
-    KEPT.append(replay := ops.record(run))
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    replay()
-    start.record()
-    for _ in range(REPLAYS):
-        replay()
-    end.record()
-    end.synchronize()
-    return round(start.elapsed_time(end) / REPLAYS, 3)
+    return round(replay_us(ops.record(run)) / 1000, 3)
 
 
 def measure(model, pools, count, length):

@@ -11,11 +11,12 @@ with the I-th of N shares, so that several processes can prepare a run.
 import argparse
 import json
 from dataclasses import astuple, replace
-from itertools import pairwise, product
+from itertools import product
 
 import numpy as np
 import torch
 import triton
+from replayed import replay_us
 from shapes import SHAPES
 
 from headrace.kernels.gpu import GpuOps, tiling
@@ -133,17 +134,9 @@ class Stack:
             inner = ops.linear(x, layer["up"], norm=self.norm, activation="silu")
             ops.linear(inner, layer["down"], add_to=x)
 
-    def time_us(self, name, replays=6):
-        replay = self.ops.record(lambda: self.run(name))
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
-        replay()
-        for mark in marks:
-            replay()
-            mark.record()
-        torch.cuda.synchronize()
-        self.kept = replay  # the graphs' memory pool lasts only as long as one of them does
-        time_ms = np.median([a.elapsed_time(b) for a, b in pairwise(marks)])
-        return round(1000 * time_ms / (1 if name == "head" else len(self.layers)), 2)
+    def time_us(self, name):
+        time_us = replay_us(self.ops.record(lambda: self.run(name)))
+        return round(time_us / (1 if name == "head" else len(self.layers)), 2)
 
 
 def main():

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from headrace.core.plan import SharedPrefix
-from headrace.kernels.gpu import hopper
 from headrace.kernels.operands import (
     Accepted,
     Heads,
@@ -149,19 +148,6 @@ def test_a_long_row_is_split(window):
 def test_chunks_cut_through_prompts_trees_and_splits():
     rows = [Row(430), Row(299, 7), Row(297, 40), Row(280, 45, False)]
     check(Heads(2, 1, 32, window=300, chunked=True), rows)
-
-
-@needs_gpu
-@pytest.mark.parametrize("heads", [Heads(32, 8, 128), Heads(9, 3, 64), Heads(16, 1, 128)], ids=str)
-def test_hoppers_kernel_for_narrow_items(heads):
-    ops, _ = both_ops(HALF)
-    if (attention := ops.attention(heads)).hopper is None:
-        pytest.skip("needs a Hopper chip")
-    attention.hopper_narrow = hopper.narrow_attention(ops._chip, HALF, heads, warps=8, stages=2)
-    check(heads, MIXED + AHEAD, ops=ops)
-    check(heads, [Row(9000)], page_size=64, ops=ops)
-    rows = [Row(600 + 7 * index) for index in range(300)]
-    check(heads, rows, prefixes=[prefix(0, 512, range(40))], ops=ops)
 
 
 def test_sinks_and_tempering():

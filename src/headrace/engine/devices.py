@@ -14,13 +14,15 @@ from headrace.kernels.replay import Buckets
 log = logging.getLogger(__name__)
 
 _DTYPES = {"half": torch.float16, "float": torch.float32}
-# Spaced so that padding adds little to a step's time. A larger step hides its own launches.
+# Spaced so that padding adds little to a step's time.
 _GRAPH_SIZES = (
     *(1, 2, 4),
     *range(8, 64, 8),
     *range(64, 256, 16),
     *range(256, 1024, 32),
-    *range(1024, 2049, 64),
+    *range(1024, 2048, 64),
+    *range(2048, 4096, 128),
+    *range(4096, 8193, 256),
 )
 
 

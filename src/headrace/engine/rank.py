@@ -46,6 +46,7 @@ from headrace.runner.spans import Spans
 
 # The machine has other uses for its memory, and the cache would in time fill all that it gets.
 _CPU_POOL_SHARE = 0.5
+_LEAST_HIDING_BYTES = 4 * sizing.GIB
 # The most forced tokens that a row jumps in one step, and the nodes that all rows have for it.
 _JUMP_WIDTH, _JUMP_NODES = 32, 256
 # Beyond this many drafted nodes, a step is bound by arithmetic on any device.
@@ -209,8 +210,9 @@ class Rank:
             share = _CPU_POOL_SHARE if args.mem_fraction_static is None else 1
             spare_bytes = int((1 - share) * found.free_bytes)
         else:
-            step_bytes = self._measure_step(outline, run_trial)
-            step_bytes *= 2 if args.enable_pdmux else 1  # two run at once
+            # Graphs have memory of their own, beside that of a step with media, which has no graph.
+            steps = 4 if args.enable_pdmux else 2
+            step_bytes = steps * self._measure_step(outline, run_trial)
             spare_bytes = (step_bytes + sizing.GPU_SPARE_BYTES) * len(self._on_device)
             spare_bytes += self._senses.spare_bytes + cuda_ipc.staging_bytes(args, device)
             found = memory.measure(device)
@@ -298,8 +300,9 @@ class Rank:
         sizes = sizing.outline(
             args, defaults, model.kv_groups + groups, model.vocab_size, self._context, steps_ahead
         )
-        # With experts, every further token reads more weights, so no step hides a prompt.
-        if all(weight.read_chance == 1 for weight in model.weights):
+        # Small weights hide too little of a prompt, and with experts its tokens read more of them.
+        dense = all(weight.read_chance == 1 for weight in model.weights)
+        if dense and self._on_device[0].weight_bytes > _LEAST_HIDING_BYTES:
             sizes = replace(sizes, light_step_tokens=defaults.light_step_tokens)
         if args.grammar_backend != "none" and not args.disable_jump_forward:
             jump = state_pools.JUMP_WIDTH if model.is_recurrent else _JUMP_WIDTH

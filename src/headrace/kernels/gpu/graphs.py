@@ -15,8 +15,10 @@ class Graphs:
             # cuBLAS sets up a workspace for each stream, which it cannot do while capturing.
             square = torch.ones(16, 16, device=device)
             torch.addmm(square[0], square, square @ square)
+        # A pool cannot be used again once its last graph is gone, so one graph stays.
+        self._anchor = self.record(square.zero_)
 
-    def record(self, function: Callable[[], None]) -> Callable[[], None]:
+    def record(self, function: Callable[[], object]) -> Callable[[], None]:
         pieces = self._pieces = []
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):

@@ -36,7 +36,7 @@ class Blocks:
 
 
 # Little shared memory, so that the base's product can start beside these.
-FEW = Blocks(tokens=16, ranks=16, inputs=128, splits=16, stages=3, outputs=256, warps=4)
+FEW = Blocks(tokens=16, ranks=16, inputs=256, splits=16, stages=2, outputs=256, warps=8)
 MANY = Blocks(tokens=64, ranks=64, inputs=128, splits=4, stages=4, outputs=128, warps=4)
 _FEW_TOKENS = 256
 _LEAST_STRETCH = 512

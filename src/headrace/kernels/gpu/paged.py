@@ -42,8 +42,6 @@ class PagedAttention:
             exact=exact,
         )
         self.hopper = None if exact else hopper.load_attention(chip, dtype, heads)
-        # Set by the tests and `benchmarks/attention.py` alone, until it is known to be faster.
-        self.hopper_narrow: hopper.Attention | None = None
         self._chip = chip
         self._heads = heads
         counters = self.divider.part_limit(2**30) * heads.kv_heads
@@ -73,9 +71,6 @@ class PagedAttention:
         return out
 
     def _attend_narrow(self, problem: Problem) -> None:
-        if self.hopper_narrow is not None and self.hopper_narrow.handles(problem):
-            self.hopper_narrow(problem, self._arrivals)
-            return
         heads, divider, count = self._heads, self.divider, len(problem.queries)
         programs = min(count * divider.max_splits, count + divider.wanted_items)
         if not divider.exact:
@@ -91,7 +86,7 @@ class PagedAttention:
 
     def _attend_wide(self, problem: Problem) -> None:
         if self.hopper is not None and self.hopper.handles(problem):
-            self.hopper(problem, self._arrivals)
+            self.hopper(problem)
             return
         programs = triton.cdiv(len(problem.queries), self.divider.wide_tokens)
         programs += triton.cdiv(self._chip.multiprocessors, self._heads.kv_heads)

@@ -39,13 +39,11 @@ def paired_width(chip: Chip, x: Tensor, matrix: Matrix, end: Epilogue) -> int | 
         return None
     pairs = chip.multiprocessors // 2
 
-    def rows_a_pair(tokens: int, width: int) -> int:
-        return cdiv(cdiv(tokens, 256) * cdiv(matrix.outputs, width), pairs) * width
+    def rows_a_pair(width: int) -> int:
+        return cdiv(cdiv(len(x), 256) * cdiv(matrix.outputs, width), pairs) * width
 
-    # Larger steps have no graphs. They share one width, so that none of them has to compile.
-    typical = len(x) if len(x) <= 2048 else 8192
-    width = min(_GATED_WIDTHS, key=lambda width: rows_a_pair(typical, width) * (1 + 32 / width))
-    use = max(len(x), 256) * matrix.outputs / (256 * pairs * rows_a_pair(len(x), width))
+    width = min(_GATED_WIDTHS, key=lambda width: rows_a_pair(width) * (1 + 16 / width))
+    use = max(len(x), 256) * matrix.outputs / (256 * pairs * rows_a_pair(width))
     return width if use >= _LEAST_USE else None
 
 

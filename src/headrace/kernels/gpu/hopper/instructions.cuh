@@ -117,31 +117,11 @@ DEVICE void stores_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "me
 DEVICE void stores_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 DEVICE void stores_wait_until_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-DEVICE void prefetch(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+DEVICE void prefetch_box(const TensorMap* map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(column), "r"(row));
 }
-
 DEVICE void prefetch_near(const void* source) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(source));
-}
-
-// Four 8 x 8 matrices for a warp, of which each lane names a row.
-#define LOAD_MATRICES(name, form)                                                       \
-  DEVICE uint4 name(u32 row) {                                                          \
-    uint4 m;                                                                            \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(row) : "memory");   \
-    return m;                                                                           \
-  }
-LOAD_MATRICES(load_matrices, "")
-LOAD_MATRICES(load_transposed, ".trans")
-
-// d += a b for a warp: 16 x 16 times 16 x 8, laid out as for `multiply`.
-DEVICE void warp_multiply(float* d, const u32* a, u32 b_low, u32 b_high) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
 }
 
 // A matrix in shared memory, in rows of 128 swizzled bytes. `panel_bytes` lie between the panels

@@ -1,13 +1,65 @@
 // Paged attention for the wide items of work.py: 128 queries against tiles of 128 keys.
 //
-// One warp fetches pages with the copy engine. Two warpgroups take 64 queries each, and take turns
-// at the tensor cores, so that one's softmax runs under the other's products. A program stays on
-// its multiprocessor and walks the items, fetching for the next while it finishes this one.
+// One warpgroup fetches pages with the copy engine. Two take 64 queries each, and take turns at the
+// tensor cores, so that one's softmax runs under the other's products. A program stays on its
+// multiprocessor and walks the items, fetching for the next while it finishes this one. Scores are
+// in base 2.
 
+constexpr int kBoxKeys = 16;
+constexpr int kPanels = DIM / 64;
+constexpr int kQueryHeads = GROUP * KV_HEADS;
+constexpr float kFloor = -1e30f;
+constexpr float kLn2 = 0.6931471805599453f;
 constexpr int kTileKeys = 128;
 constexpr int kPanelBytes = kTileKeys * 128;
 constexpr int kTileBytes = kPanels * kPanelBytes;
 constexpr int kComputeWarps = 8;
+
+struct Arguments {
+  TensorMap slot_map;
+  const u16 *queries, *slots;
+  const int *table, *work, *places, *visible;
+  const u64* ancestors;
+  u16* out;
+  float *lse, *parts, *part_lse;
+  int query_stride, row_pages, page_size, slot_count;
+  float scale;
+};
+
+// Going back and forth over the jobs, which are sorted by length, evens out the programs.
+#define FOR_EACH_JOB(index)                                                                  \
+  for (int index = blockIdx.x, stride = 2 * (gridDim.x - blockIdx.x) - 1,                    \
+           jobs = a.work[WIDE_COUNT] * KV_HEADS;                                             \
+       index < jobs; index += stride, stride = 2 * gridDim.x - stride)
+
+// A page holds the keys of each head, and then the values of each.
+DEVICE int key_slot(const Arguments& a, const int* page_ids, int part, u32 key) {
+  return (page_ids[key / a.page_size] * 2 * KV_HEADS + part) * a.page_size + key % a.page_size;
+}
+
+// One query's softmax, which four threads hold. `sums` is laid out as a product leaves it.
+struct Result {
+  const float* sums;
+  float share, level;
+
+  DEVICE Result(const float* sums, float mass, float peak) : sums(sums) {
+    mass += __shfl_xor_sync(~0u, mass, 1);
+    mass += __shfl_xor_sync(~0u, mass, 2);
+    share = mass == 0 ? 0 : __frcp_rn(mass), level = peak + __log2f(mass);
+  }
+  DEVICE void write_part(const Arguments& a, u64 cell) const {
+    float2* target = (float2*)(a.parts + cell * DIM) + threadIdx.x % 4;
+    UNROLL for (int j = 0; j < DIM / 8; j++)
+      target[4 * j] = make_float2(sums[4 * j] * share, sums[4 * j + 1] * share);
+    if (threadIdx.x % 4 == 0) a.part_lse[cell] = level;
+  }
+  DEVICE void write_whole(const Arguments& a, u64 cell) const {
+    u32* target = (u32*)(a.out + cell * DIM) + threadIdx.x % 4;
+    UNROLL for (int j = 0; j < DIM / 8; j++)
+      target[4 * j] = pack(sums[4 * j] * share, sums[4 * j + 1] * share);
+    if (a.lse && threadIdx.x % 4 == 0) a.lse[cell] = level * kLn2;
+  }
+};
 
 // An item for one KV head, with its range cut to what its tokens really see.
 struct Job {
@@ -52,7 +104,7 @@ struct Ring {
 DEVICE void copy_partial_box(u32 target, const u16* slots, int keys) {
   constexpr int kChunks = DIM / 8;
   int chunk = threadIdx.x % kChunks;
-  _Pragma("unroll 2") for (int key = threadIdx.x / kChunks; key < kBoxKeys; key += 32 / kChunks) {
+  _Pragma("unroll 2") for (int key = threadIdx.x % 32 / kChunks; key < kBoxKeys; key += 32 / kChunks) {
     uint4 values = {};
     if (key < keys) values = __ldcg((const uint4*)(slots + key * DIM) + chunk);
     store_shared(target + chunk / 8 * kPanelBytes + key * 128 + (chunk ^ key) % 8 * 16, values);
@@ -61,42 +113,35 @@ DEVICE void copy_partial_box(u32 target, const u16* slots, int keys) {
   __syncwarp();
 }
 
+// A warp starts its copies one after another, and one warp alone could not keep up. So each of
+// four takes half of a tile of keys or of values.
 DEVICE void fetch(const Arguments& a, u32 shared) {
-  Ring keys(shared, 0), values(shared, 1);
-  int lane = threadIdx.x, box = lane % 8, panel = lane / 8;
-  u32 own = panel * kPanelBytes + box * kBoxKeys * 128;
-  FOR_EACH_JOB(index, blockIdx.x, gridDim.x, WIDE_COUNT) {
+  constexpr int kBoxes = kTileKeys / kBoxKeys / 2, kBoxBytes = kBoxKeys * 128;
+  int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  int side = warp / 2, first_box = warp % 2 * kBoxes;
+  int box = first_box + lane % kBoxes, panel = lane / kBoxes;
+  Ring ring(shared, side);
+  FOR_EACH_JOB(index) {
     Job job(a, index);
     const int* page_ids = a.table + job.fields[ROW] * a.row_pages;
-    for (int tile = 0; tile < job.tiles; tile++) {
+    for (int tile = 0; tile < job.tiles; tile++, ring.advance()) {
       int key = job.low + tile * kTileKeys + box * kBoxKeys, left = job.high - key;
-      int own_keys = a.slot_count, value_slot = a.slot_count;
-      if (left > 0) {
-        own_keys = key_slot(a, page_ids, job.kv_head, key);
-        value_slot = own_keys + KV_HEADS * a.page_size;
-      }
+      int slot = left > 0 ? key_slot(a, page_ids, side * KV_HEADS + job.kv_head, key) : a.slot_count;
       if (tile == 0) wait_for_previous_kernel();
 
-      barrier_wait(keys.emptied(), keys.parity ^ 1);
-      if (lane == 0) barrier_arrive_expecting(keys.filled(), kTileBytes);
-      __syncwarp();
-      if (panel < kPanels)
-        copy_box(keys.tile() + own, &a.slot_map, panel * 64, own_keys, keys.filled());
-      keys.advance();
-
-      barrier_wait(values.emptied(), values.parity ^ 1);
-      bool partial = left > 0 && left < kBoxKeys;
-      int partial_box = __ffs(__ballot_sync(~0u, partial)) - 1, bytes = kTileBytes;
+      barrier_wait(ring.emptied(), ring.parity ^ 1);
+      bool partial = side == 1 && left > 0 && left < kBoxKeys;
+      int partial_lane = __ffs(__ballot_sync(~0u, partial)) - 1, bytes = kTileBytes / 2;
       if (panel < kPanels && !partial)
-        copy_box(values.tile() + own, &a.slot_map, panel * 64, value_slot, values.filled());
-      if (partial_box >= 0) {
-        const u16* source = a.slots + u64(__shfl_sync(~0u, value_slot, partial_box)) * DIM;
-        copy_partial_box(values.tile() + partial_box * kBoxKeys * 128, source,
-                         __shfl_sync(~0u, left, partial_box));
-        bytes -= kBoxKeys * DIM * 2;
+        copy_box(ring.tile() + panel * kPanelBytes + box * kBoxBytes, &a.slot_map, panel * 64, slot,
+                 ring.filled());
+      if (partial_lane >= 0) {
+        const u16* source = a.slots + u64(__shfl_sync(~0u, slot, partial_lane)) * DIM;
+        copy_partial_box(ring.tile() + (first_box + partial_lane) * kBoxBytes, source,
+                         __shfl_sync(~0u, left, partial_lane));
+        bytes -= kPanels * kBoxBytes;
       }
-      if (lane == 0) barrier_arrive_expecting(values.filled(), bytes);
-      values.advance();
+      if (lane == 0) barrier_arrive_expecting(ring.filled(), bytes);
     }
   }
 }
@@ -204,7 +249,7 @@ DEVICE void compute(const Arguments& a, u32 shared, int warpgroup) {
   int own_turn = warpgroup, other_turn = 3 - warpgroup;
   if (warpgroup == 2) pass_turn(other_turn);
   Queries queries;
-  FOR_EACH_JOB(index, blockIdx.x, gridDim.x, WIDE_COUNT) {
+  FOR_EACH_JOB(index) {
     Job job(a, index);
     int all_see = min(a.visible[job.token(0)], job.high);
     queries.load(a, job);
@@ -259,7 +304,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_wide(const __grid_co
   let_next_kernel_start();
   if (threadIdx.x < 2 * STAGES) {
     u32 pair = Ring(shared, 0).barriers + threadIdx.x * 16;
-    barrier_init(pair, 1);
+    barrier_init(pair, 2);
     barrier_init(pair + 8, kComputeWarps);
     fence_shared();
   }
@@ -267,7 +312,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_wide(const __grid_co
   int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
   if (warpgroup == 0) {
     give_up_registers<40>();
-    if (threadIdx.x < 32) fetch(a, shared);
+    fetch(a, shared);
     if (blockIdx.x == 0) wait_for_previous_kernel();
   } else {
     take_registers<232>();
