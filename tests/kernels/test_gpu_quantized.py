@@ -71,6 +71,17 @@ def test_one_token_matches_the_twin(coding, fused, monkeypatch):
     assert_near(*both_products(ops, twin, coding, 1, 14, 200 if fused else 1100, fused), ops.dtype)
 
 
+@needs_gpu
+@pytest.mark.parametrize(
+    ("coding", "dtype"),
+    [(INT4, torch.bfloat16), (Coding("int4"), torch.float16), (Coding("int4", 256), torch.float16)],
+)
+@pytest.mark.parametrize("fused", [False, True])
+def test_one_token_times_nibbles(coding, dtype, fused):
+    for outputs, inputs in (13, 200), (100, 4096), (40, 9352):
+        assert_near(*both_products(*both_ops(dtype), coding, 1, outputs, inputs, fused), dtype)
+
+
 @each_coding
 @pytest.mark.parametrize("fused", [False, True])
 def test_streamed_products_match_the_twin(coding, fused, monkeypatch):

@@ -11,7 +11,7 @@ from headrace.engine.devices import Defaults
 from headrace.engine.memory import Memory
 
 GIB = 2**30
-# Beside measured steps: the graphs themselves, sampling's tables and temporaries, and libraries' workspaces.
+# Beside measured steps: graphs, sampling's tables and temporaries, and libraries' workspaces.
 GPU_SPARE_BYTES = 2 * GIB
 _UNCHUNKED_STEP_TOKENS = 16384
 _LEAST_POOL_TOKENS = 256

@@ -27,6 +27,11 @@ class Epilogue:
     softcap: float | None = None
     add: bool = False
 
+    def is_usual(self, gated: bool) -> bool:
+        """Whether it ends a layer's product in 16 bits, with SiLU if and only if that is gated."""
+        wanted = "silu" if gated else None
+        return self.activation == wanted and self.softcap is None and self.out.itemsize == 2
+
 
 @dataclass(frozen=True)
 class Tiles:

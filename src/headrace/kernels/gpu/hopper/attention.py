@@ -22,7 +22,7 @@ def build(dtype: torch.dtype, heads: Heads) -> bytes:
         "GROUP": heads.query_heads // heads.kv_heads,
         "STAGES": _STAGES,
     } | {name: getattr(work, name) for name in _WORK_NAMES.split()}
-    return nvrtc.build(["wide.cu"], dtype, constants)
+    return nvrtc.build("wide.cu", dtype, constants)
 
 
 class Attention:
@@ -44,7 +44,7 @@ class Attention:
         )  # fmt: skip
         arguments = _ARGUMENTS.pack(
             nvrtc.tensor_map(slots, _BOX_KEYS),
-            *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
+            *map(nvrtc.address, tensors),
             problem.queries.stride(0), paging.table.stride(0), paging.page_size, len(slots),
             problem.scale_log2,
         )  # fmt: skip

@@ -18,6 +18,11 @@ DEVICE float fast_exp2(float x) {
   return x;
 }
 
+// silu(gate) * value
+DEVICE float gated(float gate, float value) {
+  return __fdividef(gate * value, 1 + fast_exp2(-1.4426950408889634f * gate));
+}
+
 DEVICE u32 pack(float low, float high) {
   u32 pair;
   asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -117,6 +122,9 @@ DEVICE void stores_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "me
 DEVICE void stores_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 DEVICE void stores_wait_until_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
+DEVICE void prefetch(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
 DEVICE void prefetch_box(const TensorMap* map, int column, int row) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(column), "r"(row));
 }

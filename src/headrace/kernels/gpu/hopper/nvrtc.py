@@ -5,7 +5,7 @@ import hashlib
 import logging
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from importlib import resources
@@ -29,7 +29,7 @@ def usable(chip: Chip, dtype: torch.dtype) -> bool:
 @cache
 def _compiles() -> bool:
     try:
-        return bool(build([], torch.bfloat16, {}))
+        return bool(build(None, torch.bfloat16, {}))
     except (NameError, RuntimeError) as error:
         log.warning("Prompts use slower kernels, since NVRTC failed: %s", error)
         return False
@@ -43,10 +43,10 @@ def checked(returned: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def build(names: Sequence[str], dtype: torch.dtype, constants: Mapping[str, object]) -> bytes:
+def build(name: str | None, dtype: torch.dtype, constants: Mapping[str, object]) -> bytes:
     """One of this package's kernels, for a 16-bit type."""
     files = resources.files(__package__)
-    source = "".join((files / name).read_text() for name in ("instructions.cuh", *names))
+    source = "".join((files / each).read_text() for each in ("instructions.cuh", name) if each)
     return _compile(source, "sm_90a", {"ELEMENT": f'"{element(dtype)}"', **constants})
 
 
@@ -56,7 +56,7 @@ def element(dtype: torch.dtype) -> str:
 
 def _compile(source: str, architecture: str, constants: Mapping[str, object]) -> bytes:
     options = [f"--gpu-architecture={architecture}", "--std=c++17"]
-    options += [f"-D{name}={value}" for name, value in constants.items()]
+    options += [f"-D{name}={int(value) if type(value) is bool else value}" for name, value in constants.items()]
     identity = repr((source, options, checked(nvrtc.nvrtcVersion())))
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "headrace", "kernels")
     cached = folder / f"{hashlib.sha256(identity.encode()).hexdigest()}.cubin"
@@ -105,6 +105,10 @@ class Kernel:
         self._config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
         pointer = ctypes.c_char_p(arguments)
         checked(driver.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(pointer), 0))
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def tensor_map(matrix: torch.Tensor, box_rows: int, box_columns: int = 64) -> bytes:

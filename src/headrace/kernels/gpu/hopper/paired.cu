@@ -107,10 +107,6 @@ DEVICE void release(u32 emptied) {
   if (threadIdx.x % 32 < 2) barrier_arrive_in_pair(emptied, threadIdx.x % 32);
 }
 
-DEVICE float gated(float gate, float value) {
-  return __fdividef(gate * value, 1 + fast_exp2(-1.4426950408889634f * gate));
-}
-
 // The factors of a tile's weight row and of the next.
 DEVICE const float2* factors_of(const Arguments& a, int output, int row) {
   int own = min(output + row % kOutputs, a.outputs - 2);

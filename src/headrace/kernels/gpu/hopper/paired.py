@@ -19,12 +19,10 @@ _ARGUMENTS = struct.Struct("128s128s128s2Q4i32x")
 
 def handles(x: Tensor, gated: bool, end: Epilogue) -> bool:
     """Whether the kernel knows this epilogue, and the copy engine these rows."""
-    out = end.out
-    known = (end.activation == "silu" and not end.add) if gated else end.activation is None
     aligned = not any(
-        t.data_ptr() % 16 or t.stride(0) * t.itemsize % 16 or t.shape[1] % 8 for t in (x, out)
+        t.data_ptr() % 16 or t.stride(0) * t.itemsize % 16 or t.shape[1] % 8 for t in (x, end.out)
     )
-    return known and aligned and end.bias is None and end.softcap is None and out.itemsize == 2
+    return aligned and end.bias is None and end.is_usual(gated)
 
 
 def multiply(
@@ -42,7 +40,7 @@ def multiply(
         nvrtc.tensor_map(x, _HEIGHT),
         nvrtc.tensor_map(weight, width // 2),
         nvrtc.tensor_map(out, _HEIGHT // 2, _panel(width, gated)),
-        *((each.data_ptr() for each in scales) if scales else (0, 0)),
+        *map(nvrtc.address, scales or (None, None)),
         *out.shape,
         x.shape[1],
         steps_ahead(len(x)),
@@ -66,9 +64,9 @@ def build(dtype: torch.dtype, width: int, gated: bool, add: bool, scaled: bool) 
     operands = "k32.f32.e4m3.e4m3" if scaled else f"k16.f32.{element}.{element}"
     sums = ",".join(f"%{index}" for index in range(width // 2))
     product = f"m64n{width}{operands} {{{sums}}}, %128, %129, add, 1, 1{'' if scaled else ', 0, 0'}"
-    flags = {"GATED": int(gated), "ADD": int(add), "SCALED": int(scaled)}
+    flags = {"GATED": gated, "ADD": add, "SCALED": scaled}
     sizes = {"WIDTH": width, "PANEL": _panel(width, gated), "STAGES": stages}
-    return nvrtc.build(["paired.cu"], dtype, flags | sizes | {"PRODUCT": f'"{product}"'})
+    return nvrtc.build("paired.cu", dtype, flags | sizes | {"PRODUCT": f'"{product}"'})
 
 
 @cache

@@ -1,7 +1,6 @@
 """Which kernel computes a quantized product, and in what tiles.
 
-These choices follow those for unquantized weights, and are not yet measured.
-`benchmarks/quantized_tiles.py` times the alternatives.
+`benchmarks/quantized_tiles.py` times the alternatives. On an H100 it was run for fp8 alone.
 """
 
 from dataclasses import dataclass
@@ -55,7 +54,7 @@ def experts(chip: Chip, up: Matrix, down: Matrix, load: float, exact: bool) -> t
 def _vector(matrix: QuantizedMatrix) -> Tiles:
     """A thread takes 16 bytes of a row at a time. More rows share the work on the inputs."""
     warps = min(next_power_of_2(cdiv(matrix.cells.shape[1], 512)), 4)
-    rows = 16 if matrix.coding.bits == 4 and matrix.outputs >= 16384 else 8
+    rows = 4 if matrix.coding.bits == 8 else 16 if matrix.outputs >= 16384 else 8
     return Tiles(1, rows, BLOCK_INPUTS, warps=warps, prefetched=4096)
 
 

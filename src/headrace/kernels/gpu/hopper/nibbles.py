@@ -1,0 +1,84 @@
+"""Launches `nibbles.cu`: one token times int4 weights, with the norm, gate and residual fused in."""
+
+import struct
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from headrace.kernels.coding import Coding
+from headrace.kernels.gpu.hopper import nvrtc
+from headrace.kernels.gpu.products import Epilogue
+from headrace.kernels.operands import Norm
+from headrace.kernels.reference.quantized import BLOCK_INPUTS, QuantizedMatrix
+
+_SLICE_INPUTS, _MOST_WARPS = 512, 8
+_ARGUMENTS = struct.Struct("8Qi2f4x")
+
+
+class Form(NamedTuple):
+    """What is compiled in."""
+
+    dtype: torch.dtype
+    coding: Coding
+    inputs: int
+    warps: int
+    resident_warps: int  # on a multiprocessor, which bounds their registers
+    normed: bool
+    biased: bool
+    gated: bool
+    add: bool
+
+
+def handles(x: Tensor, matrix: QuantizedMatrix, end: Epilogue) -> bool:
+    coding = matrix.coding
+    aligned = matrix.inputs % 8 == 0 and x.data_ptr() % 16 == 0
+    whole_blocks = coding.kind == "int4" and coding.group % BLOCK_INPUTS == 0
+    return whole_blocks and aligned and end.is_usual(matrix.gated)
+
+
+def choose_warps(inputs: int) -> tuple[int, int]:
+    slices = cdiv(inputs, _SLICE_INPUTS)
+    steps = cdiv(slices, _MOST_WARPS)
+    return cdiv(slices, steps), 24 if steps == 1 else 16
+
+
+def multiply(x: Tensor, matrix: QuantizedMatrix, norm: Norm | None, end: Epilogue) -> None:
+    """After an RMS `norm`."""
+    gain, eps, offset = (norm.weight, norm.eps, norm.offset) if norm else (None, 0.0, 0.0)
+    tensors = (
+        x, gain, end.bias, matrix.cells, matrix.scales, matrix.offsets, matrix.factors, end.out,
+    )  # fmt: skip
+    arguments = _ARGUMENTS.pack(*map(nvrtc.address, tensors), end.out.shape[1], eps, offset)
+    fused = norm is not None, end.bias is not None, matrix.gated, end.add
+    form = Form(x.dtype, matrix.coding, matrix.inputs, *choose_warps(matrix.inputs), *fused)
+    _kernel(x.device, form).launch(cdiv(matrix.outputs, 16), arguments)
+
+
+def build(form: Form) -> bytes:
+    # A number whose last place is 1, so that a code can be written into its mantissa.
+    base = round(1 / torch.finfo(form.dtype).eps)
+    base_bits, one_bits = torch.tensor([base, 1], dtype=form.dtype).view(torch.int16).tolist()
+    scale_dtype = form.coding.scale_dtype
+    constants = {
+        "INPUTS": form.inputs,
+        "WARPS": form.warps,
+        "RESIDENT_WARPS": form.resident_warps,
+        "STEPS": cdiv(form.inputs, form.warps * _SLICE_INPUTS),
+        "GROUP": form.coding.group,
+        "Scale": "float" if scale_dtype == torch.float32 else "u16",
+        "SCALE_ELEMENT": f'"{nvrtc.element(scale_dtype)}"',
+        "BASE": base,
+        "BASE_BITS": base_bits,
+        "ONE_BITS": one_bits,
+    }
+    flags = {"OFFSETS": form.coding.offsets, "NORMED": form.normed}
+    flags |= {"BIASED": form.biased, "GATED": form.gated, "ADD": form.add}
+    return nvrtc.build("nibbles.cu", form.dtype, constants | flags)
+
+
+@cache
+def _kernel(device: torch.device, form: Form) -> nvrtc.Kernel:
+    return nvrtc.Kernel(build(form), "nibble_product", 32 * form.warps, shared_bytes=0)
