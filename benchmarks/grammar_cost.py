@@ -38,13 +38,13 @@ def list_of(item):
     return Grammar(kind="json_schema", source=json.dumps(schema))
 
 
-def step_ms(loop, grammar, biases):
+def step_ms(loop, grammar, biases, new_tokens):
     """The mean of the steps in which every stream decodes."""
     for _ in range(STREAMS):
         key = next(KEYS)
         prompt = np.random.default_rng(key).integers(30_000, size=PROMPT_TOKENS, dtype=np.int32)
         sampling = Sampling(
-            max_new_tokens=NEW_TOKENS, temperature=0.7, top_p=0.9, seed=key, logit_bias=biases
+            max_new_tokens=new_tokens, temperature=0.7, top_p=0.9, seed=key, logit_bias=biases
         )
         loop.scheduler.add(Request(key=key, tokens=prompt, sampling=sampling, grammar=grammar))
     times = []
@@ -71,7 +71,12 @@ def main():
         "plain": (list_of(ITEM), tuple(zip(ids, CLOSING_BIASES.values(), strict=True))),
         "bounded": (list_of(SHORT_ITEM), ()),
     }
-    rounds = [[step_ms(assembly.loop, *each) for each in kinds.values()] for _ in range(ROUNDS)]
+    for grammar, biases in kinds.values():  # compiles the grammar and the kernels
+        step_ms(assembly.loop, grammar, biases, 32)
+    rounds = []
+    for _ in range(ROUNDS):
+        rounds.append([step_ms(assembly.loop, *each, NEW_TOKENS) for each in kinds.values()])
+        print("round:", *(f"{time_ms:.3f}" for time_ms in rounds[-1]), flush=True)
     assembly.close()
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
     for name, time_ms in zip(kinds, medians, strict=True):

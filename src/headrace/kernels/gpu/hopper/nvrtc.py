@@ -56,7 +56,10 @@ def element(dtype: torch.dtype) -> str:
 
 def _compile(source: str, architecture: str, constants: Mapping[str, object]) -> bytes:
     options = [f"--gpu-architecture={architecture}", "--std=c++17"]
-    options += [f"-D{name}={int(value) if type(value) is bool else value}" for name, value in constants.items()]
+    options += [
+        f"-D{name}={int(value) if type(value) is bool else value}"
+        for name, value in constants.items()
+    ]
     identity = repr((source, options, checked(nvrtc.nvrtcVersion())))
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "headrace", "kernels")
     cached = folder / f"{hashlib.sha256(identity.encode()).hexdigest()}.cubin"
