@@ -1,4 +1,4 @@
-"""Launches `nibbles.cu`: one token times int4 weights, with the norm, gate and residual fused in."""
+"""Launches `nibbles.cu`: one token times int4 weights, with the norm, gate and residual."""
 
 import struct
 from functools import cache
