@@ -4,14 +4,18 @@ Usage: python benchmarks/streaming.py [--clients 256] [--tokens 512] [--step-ms 
                                       [--api-processes 1]
 Prints one JSON line for each measurement. The engine offers clients / step tokens a second.
 `cpu_us_per_token` is the API processes' own time, which other programs disturb least.
+`/health` is asked by a process of its own, on a new connection each time, from before the clients
+connect until the last has left.
 """
 
 import argparse
 import asyncio
 import json
+import multiprocessing
 import os
 import random
 import signal
+import socket
 import statistics
 import sys
 import tempfile
@@ -31,6 +35,7 @@ from headrace.server.launch import serve
 folder, port, processes = sys.argv[1:]
 serve(ServerArgs(folder, port=port, api_processes=processes, log_level="error"), "paced_engine")
 """
+PROBE_PAUSE_S = 0.005  # short enough that some probe lands inside the burst of connections
 
 
 def write_tokenizer(folder):
@@ -65,7 +70,6 @@ class Exchange(asyncio.Protocol):
         self.tail = (self.tail + data[-1024:])[-1024:]
 
     def connection_lost(self, error):
-        self.took_s = time.perf_counter() - self.sent_s
         self.closed.set_result(None)
 
 
@@ -94,18 +98,38 @@ def cpu_s(server):
     return sum(sum(each.cpu_times()[:2]) for each in api_processes(server))
 
 
-async def throughput(port, server, route, stream, options):
-    async def probe():
-        while True:
-            probes.append((await ask(port, "/health")).took_s)
-            await asyncio.sleep(0.02)
+def probe(port):
+    began_s = time.perf_counter()
+    with socket.socket() as connection:
+        connection.connect(("127.0.0.1", port))
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: bench\r\nConnection: close\r\n\r\n")
+        assert b" 200 " in connection.recv(4096)
+        return time.perf_counter() - began_s
 
+
+def keep_probing(port, pipe):
+    """In the clients' process, a probe would wait for them as well as for the server."""
+    probe(port)
+    pipe.send("probing")
+    times = []
+    while not pipe.poll(PROBE_PAUSE_S):
+        times.append(probe(port))
+    pipe.send(times)
+
+
+async def throughput(port, server, route, stream, options):
     bodies = [body_for(route, 128, options.tokens, stream) for _ in range(options.clients)]
-    probes, total = [], options.clients * options.tokens
-    began_cpu_s, prober, began_s = cpu_s(server), asyncio.create_task(probe()), time.perf_counter()
+    total, (pipe, theirs) = options.clients * options.tokens, multiprocessing.Pipe()
+    multiprocessing.get_context("fork").Process(
+        target=keep_probing, args=(port, theirs), daemon=True
+    ).start()
+    theirs.close()
+    pipe.recv()
+    began_cpu_s, began_s = cpu_s(server), time.perf_counter()
     exchanges = await asyncio.gather(*(ask(port, route, body) for body in bodies))
     took_s, took_cpu_s = time.perf_counter() - began_s, cpu_s(server) - began_cpu_s
-    prober.cancel()
+    pipe.send("enough")
+    probes = pipe.recv()
     for exchange in exchanges:
         assert b'"completion_tokens":%d,' % options.tokens in exchange.tail, exchange.tail
     return {

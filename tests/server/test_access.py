@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from headrace.core.options import ServerArgs
 from headrace.server.access import ADMINISTRATIVE, RESTRICTED, Access
-from headrace.server.app import ROUTERS, create_app
+from headrace.server.app import ROUTERS, create_app, create_routes
 
 ROUTES = [
     (method, route.path) for each in ROUTERS for route in each.routes for method in route.methods
@@ -97,8 +97,22 @@ def test_without_a_key_a_page_must_itself_be_local():
     assert status_of(guard(api_key="user"), "POST", "/start_profile", keyed) == 200
 
 
+def test_a_failure_in_a_route_is_a_500_that_a_page_can_read():
+    sent = []
+
+    async def send(message):
+        sent.append(message)
+
+    scope = {"type": "http", "method": "GET", "path": "/health", "headers": [(b"origin", b"null")]}
+    with pytest.raises(AttributeError):  # this client has no `healthy`
+        asyncio.run(app_with()(scope, None, send))
+    assert sent[0]["status"] == 500
+    assert (b"access-control-allow-origin", b"*") in sent[0]["headers"]
+    assert b"its log says why" in sent[1]["body"]
+
+
 def test_openapi_describes_every_route():
-    whole = app_with().openapi()
+    whole = create_routes(None).openapi()
     paths = whole["paths"]
     static = re.compile(r"/(docs|openapi.json|page/.*)?")
     assert set(paths) == {p.replace(":path", "") for _, p in ROUTES if not static.fullmatch(p)}

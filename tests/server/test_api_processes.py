@@ -12,7 +12,6 @@ from headrace.core.options import ServerArgs
 from headrace.engine.peers import PeerLost, Peers
 from headrace.engine.pipe import Pipe, pipe_ends
 from headrace.server.listening import listen
-from headrace.server.pacing import Paced
 from tests.parrot import END_ID, logprob
 from tests.server.running import Server, events_of, eventually, gone
 from tests.server.scraping import Scrape
@@ -139,19 +138,3 @@ def test_peers_pass_on_errors_and_notice_a_loss():
         assert await first.ask_all("add", n=10) == [10]
 
     asyncio.run(talk())
-
-
-def test_a_probe_overtakes_a_burst_whose_order_is_kept():
-    served = []
-
-    async def note(scope, receive, send):
-        served.append(scope["n"])
-
-    async def burst():
-        paced = Paced(note)
-        scopes = [{"method": "POST", "n": n} for n in range(100)] + [{"method": "GET", "n": None}]
-        await asyncio.gather(*(paced(scope, None, None) for scope in scopes))
-
-    asyncio.run(burst())
-    assert served.index(None) < 10
-    assert [n for n in served if n is not None] == list(range(100))

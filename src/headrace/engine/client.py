@@ -36,7 +36,7 @@ from headrace.core.wire import Codec
 from headrace.engine.adapter_names import AdapterNames
 from headrace.engine.attachments import Attachments
 from headrace.engine.child import how_it_ended
-from headrace.engine.generation import Generation, Sequence, Turns
+from headrace.engine.generation import Generation, Sequence
 from headrace.engine.link import Link, SpareLink
 from headrace.engine.live.calls import WeightCalls
 from headrace.engine.metrics import Meter, Reading, Witness
@@ -46,6 +46,7 @@ from headrace.engine.request_log import RequestLog
 from headrace.engine.score_loans import ScoreLoans
 from headrace.engine.sessions import Sessions
 from headrace.engine.status import StatusLine, model_name
+from headrace.engine.turns import Turns
 from headrace.text.chat import ChatTemplate
 from headrace.text.conversation import Conversations
 from headrace.text.intake import Intake, Job, Order, check_preferred_params
@@ -60,6 +61,7 @@ STUCK_AFTER_S = 20.0
 _STARTING = "the engine is starting"
 _PING_AFTER_S = 2.0
 _LAST_WORDS_S = 0.1  # how long a dead engine's final messages may take to arrive
+_READERS_PER_TURN = 16
 _INLINE_EFFORT = 2_000  # about half a millisecond; anything longer is checked on a thread
 
 
@@ -108,7 +110,7 @@ class Client:
     async def start(self) -> None:
         """Wait until the engine is warm, or raise `LaunchError`."""
         self._loop = loop = asyncio.get_running_loop()
-        self._turns = Turns()
+        self._turns = Turns(_READERS_PER_TURN)
         self.ended: asyncio.Future[str] = loop.create_future()  # why the engine is gone
         self._loaded: asyncio.Future[Ready] = loop.create_future()
         loop.add_reader(self._link.pipe.fileno(), self._receive)

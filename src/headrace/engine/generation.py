@@ -6,7 +6,6 @@ fewer, longer deltas, and nothing queues up for it.
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
@@ -15,11 +14,10 @@ from msgspec import Struct
 from headrace.core.errors import RequestError
 from headrace.core.messages import Finish
 from headrace.core.plan import Scores
+from headrace.engine.turns import Turns
 from headrace.text.intake import Order
 from headrace.text.output import Output
 from headrace.text.parsers import Content, Event
-
-_READERS_PER_TURN = 32
 
 
 class Position(Struct, frozen=True):
@@ -169,30 +167,6 @@ class Sequence:
         ]
 
 
-class Turns:
-    """Wakes readers in order, a few for each turn of the event loop.
-
-    A new connection needs several turns to be answered, and must not wait in each of them for
-    hundreds of streams to be written.
-    """
-
-    def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
-        self._due: deque[asyncio.Future[None]] = deque()
-
-    def wake(self, waiter: asyncio.Future[None]) -> None:
-        if not self._due:
-            self.loop.call_soon(self._take_turn)
-        self._due.append(waiter)
-
-    def _take_turn(self) -> None:
-        for _ in range(min(len(self._due), _READERS_PER_TURN)):
-            if not (waiter := self._due.popleft()).cancelled():
-                waiter.set_result(None)
-        if self._due:
-            self.loop.call_soon(self._take_turn)
-
-
 class Generation:
     """The sequences of one call, ordered by prompt and then by choice. It has one reader.
 
@@ -210,7 +184,7 @@ class Generation:
         self.began_s = time.monotonic()
         self.sequences = [Sequence(self, n, *pair) for n, pair in enumerate(outputs)]
         self._abort = abort
-        self._running = len(outputs)
+        self.running = len(outputs)
         self._heard = False
         self.error: RequestError | None = None
         self._changed: dict[Sequence, None] = {}
@@ -227,8 +201,12 @@ class Generation:
         self.abort()
 
     def abort(self) -> None:
-        if self._running:
+        if self.running:
             self._abort(self.sequences)
+
+    def discard(self) -> None:
+        """Undo the cycle with the sequences, which only a long collection would free."""
+        self.sequences, self._changed = [], {}
 
     async def accepted(self) -> None:
         """Wait for the engine's first word, which raises if it is a refusal."""
@@ -242,7 +220,7 @@ class Generation:
 
         Unless streamed, those are the ones that ended. None are left when all have been read.
         """
-        while not self._changed and self._running and not self.error:
+        while not self._changed and self.running and not self.error:
             await self._sleep()
         if self.error:
             raise self.error
@@ -265,7 +243,7 @@ class Generation:
 
     def end(self, sequence: Sequence, finish: Finish) -> None:
         sequence.finish = finish
-        self._running -= 1
+        self.running -= 1
         if finish.reason == "error" and sequence.output.matched_text is None:
             self.fail(RequestError(finish.message, status=finish.status))
         self.notify(sequence)

@@ -1,8 +1,8 @@
 """The native request and reply, which `/generate` and `Engine.generate` share."""
 
 import base64
+import secrets
 import time
-import uuid
 from typing import Annotated, Any, TypeAlias
 
 from msgspec import Meta
@@ -121,7 +121,7 @@ class NativeCall:
             prompt=prompt,
             field=self._field,
             params=params,
-            rid=self._nth("rid", n) or uuid.uuid4().hex,
+            rid=self._nth("rid", n) or secrets.token_hex(16),
             logprobs=logprobs,
             hidden="all" if self._nth("return_hidden_states", n) else None,
             routes=bool(self._nth("return_routed_experts", n)),

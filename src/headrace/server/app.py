@@ -1,5 +1,7 @@
 """The application: the routers, behind CORS and the keys."""
 
+import contextlib
+from collections.abc import Awaitable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -27,7 +29,7 @@ from headrace.server import (
 )
 from headrace.server.access import Access
 from headrace.server.anthropic import messages
-from headrace.server.exchange import error_response
+from headrace.server.exchange import error_response, header
 from headrace.server.openai import chat, completions, models, responses, transcriptions
 from headrace.server.schemas import KEYS, REFUSALS
 
@@ -58,7 +60,7 @@ ROUTERS = (
 )
 
 
-def create_app(client: Client) -> FastAPI:
+def create_routes(client: Client) -> FastAPI:
     # FastAPI's own documentation pages load scripts from a CDN.
     app = _App(
         title="Headrace", version=__version__, docs_url=None, redoc_url=None, responses=REFUSALS
@@ -68,12 +70,19 @@ def create_app(client: Client) -> FastAPI:
         app.include_router(router)
     for kind in (RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
-    app.add_middleware(_Direct)
-    app.add_middleware(Access, args=client.args)
-    app.add_middleware(
-        CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]
-    )
     return app
+
+
+def create_app(client: Client) -> ASGIApp:
+    guarded = Access(_Direct(create_routes(client)), client.args)
+    shared = CORSMiddleware(guarded, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
+
+    def serve(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """CORS wraps every chunk, and has nothing to say to a POST that no page sent."""
+        plain = scope["method"] == "POST" and header(scope, b"origin") is None
+        return (guarded if plain else shared)(scope, receive, send)
+
+    return serve
 
 
 class _App(FastAPI):
@@ -88,7 +97,7 @@ class _Direct:
     Its routing and injection cost more than parsing a request, and its layers wrap every chunk.
     """
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: FastAPI) -> None:
         self._app = app
         self._endpoints = {
             (method, route.path): route.endpoint
@@ -102,11 +111,16 @@ class _Direct:
         endpoint = self._endpoints.get((scope["method"], scope["path"]))
         if endpoint is None:
             return await self._app(scope, receive, send)
+        scope["app"] = self._app
+        request = Request(scope, receive)
         try:
-            response = await endpoint(Request(scope, receive))
-        except RequestError as error:
-            response = error_response(error)
-        await response(scope, receive, send)
+            response = await endpoint(request)
+            await response(scope, receive, send)
+        except Exception as error:
+            with contextlib.suppress(RuntimeError):  # the reply had begun
+                await (await _explain(request, error))(scope, receive, send)
+            if not isinstance(error, RequestError):
+                raise  # for uvicorn to log
 
 
 async def _explain(request: Request, error: Exception) -> Response:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import msgspec
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -42,22 +42,28 @@ def client_of(request: Request) -> Client:
     return request.app.state.client
 
 
+def header(scope: Scope, name: bytes) -> bytes | None:
+    for key, value in scope["headers"]:
+        if key == name:
+            return value
+    return None
+
+
 def event(value: Any) -> bytes:
     return b"data: %b\n\n" % encode(value)
 
 
 async def read_body(request: Request) -> bytearray:
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    if int(header(request.scope, b"content-length") or 0) > MAX_BODY_BYTES:
         raise _too_large()
     data = bytearray()
-    try:
-        async for part in request.stream():
-            data += part
-            if len(data) > MAX_BODY_BYTES:
-                raise _too_large()
-    except ClientDisconnect:
-        raise RequestError("the body was cut short") from None
-    return data
+    while (message := await request.receive())["type"] == "http.request":
+        data += message.get("body", b"")
+        if len(data) > MAX_BODY_BYTES:
+            raise _too_large()
+        if not message.get("more_body"):
+            return data
+    raise RequestError("the body was cut short")
 
 
 async def read_object(request: Request, *, optional: bool = False) -> dict[str, Any]:
@@ -159,6 +165,7 @@ class GenerationResponse(Response, ABC):
                 await self.refusal(error)(scope, receive, send)
             finally:
                 watcher.cancel()
+        generation.discard()
 
 
 class _WrittenResponse(GenerationResponse):
@@ -172,18 +179,21 @@ class _WrittenResponse(GenerationResponse):
 
     async def stream(self, send: Send) -> None:
         generation, events = self.generation, self._writer.events
+        body = b""  # the last events go with the ending, which saves a write
         try:
             # `send` waits while the socket is full, and the next read then takes all there is.
             while changed := await generation.changes():
-                if body := b"".join(map(events, changed)):
+                body = b"".join(map(events, changed))
+                if body and generation.running:
                     await send({"type": "http.response.body", "body": body, "more_body": True})
+                    body = b""
             ending = self._writer.closing(generation.sequences)
         except RequestError as error:
             ending = event({"error": error_fields(error)})
         except Exception:
             log.exception("A stream failed")
             ending = event({"error": error_fields(RequestError("the stream failed", status=500))})
-        await send({"type": "http.response.body", "body": ending + _DONE})
+        await send({"type": "http.response.body", "body": body + ending + _DONE})
 
 
 async def _on_disconnect(receive: Receive, act: Callable[[], None]) -> None:

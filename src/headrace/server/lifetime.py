@@ -18,7 +18,7 @@ from headrace.engine.peers import PeerLost
 from headrace.engine.status import model_name
 from headrace.server.app import ROUTERS, create_app
 from headrace.server.metrics import Counted
-from headrace.server.pacing import Paced
+from headrace.server.pacing import ARRIVALS_PER_TURN, Paced
 from headrace.server.web import Web
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class _Lifetime(Web):
         self._loop = asyncio.get_running_loop()
         life = asyncio.create_task(self._live())
         http = asyncio.create_task(self.serve(sockets=[]))
-        acceptor = self.accept()
+        acceptor = self.accept(ARRIVALS_PER_TURN)
         try:
             await asyncio.wait([life, http], return_when=asyncio.FIRST_COMPLETED)
             return life.result() if life.done() else 1

@@ -33,9 +33,9 @@ class Web(uvicorn.Server):
         super().__init__(config)
         self._listener = listener
 
-    def accept(self) -> Acceptor:
+    def accept(self, per_turn: int = 256) -> Acceptor:
         """Take connections until the result is closed, beside `serve(sockets=[])`."""
-        return Acceptor(self._listener, self._protocol, self.config.ssl)
+        return Acceptor(self._listener, self._protocol, self.config.ssl, per_turn)
 
     def _protocol(self) -> asyncio.Protocol:
         return HttpToolsProtocol(self.config, self.server_state, app_state={})

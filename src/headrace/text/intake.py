@@ -197,7 +197,7 @@ class Intake:
         try:
             # Several times as fast as np.array, and unsigned, so one comparison checks both ends.
             tokens = np.frombuffer(struct.Struct(f"{len(ids)}I").pack(*ids), np.uint32)
-            if tokens.max(initial=0) < vocab_size:
+            if not ids or tokens[tokens.argmax()] < vocab_size:  # `max` is slower to start
                 return tokens.view(np.int32)
         except struct.error:
             pass

@@ -1,7 +1,7 @@
 """What chat and completions share: most of the request, the envelope and the usage."""
 
+import secrets
 import time
-import uuid
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Literal
 
@@ -13,7 +13,7 @@ from headrace.engine.client import Client
 from headrace.engine.generation import Delta, Sequence
 from headrace.engine.native import UNSUPPORTED, Rid, refuse_unsupported
 from headrace.engine.status import model_name
-from headrace.server.exchange import event, read_object
+from headrace.server.exchange import event, header, read_object
 from headrace.server.schemas import takes
 from headrace.text.bootstrap import Bootstrap
 from headrace.text.params import Priority, SamplingParams, Seed, TokenCount
@@ -64,7 +64,7 @@ def described(body: type[Body]) -> dict[str, Any]:
 
 
 async def read_fields(request: Request) -> dict[str, Any]:
-    if "json" not in request.headers.get("content-type", "json").lower():
+    if b"json" not in (header(request.scope, b"content-type") or b"json").lower():
         raise RequestError("Content-Type must be application/json")
     fields = await read_object(request)
     refuse_unsupported(fields, (*UNSUPPORTED, "session_params", "return_routed_experts"))
@@ -129,7 +129,7 @@ class Call(ABC):
         self._options = body.stream_options or StreamOptions()
         self._metadata = {"weight_version": client.weights.version}
         self._envelope = {
-            "id": body.rid or self.id_prefix + uuid.uuid4().hex,
+            "id": body.rid or self.id_prefix + secrets.token_hex(16),
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": body.model or model_name(client.args),
