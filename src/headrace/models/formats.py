@@ -1,19 +1,35 @@
 """Files of tensors, read a slice at a time."""
 
+import json
 import pickle
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from threading import Lock
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
+import msgspec
 import torch
+from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from headrace.core.errors import LaunchError
 from headrace.kernels.coding import Coded
+
+Allocate: TypeAlias = Callable[[int], Tensor]  # that many bytes, in host memory
+
+_ALLOCATE: ContextVar[Allocate | None] = ContextVar("allocate", default=None)
+_LEAST_COPIED_BYTES = 2**16
+_TYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I8": torch.int8,
+}
 
 
 class TensorFile(Protocol):
@@ -30,14 +46,53 @@ def open_tensors(path: Path) -> TensorFile:
     return _Safetensors(path) if path.suffix == ".safetensors" else _Pickled(path)
 
 
+@contextmanager
+def reading_into(allocate: Allocate | None) -> Iterator[None]:
+    """Meanwhile this thread gets large slices of safetensors as copies, in such memory."""
+    token = _ALLOCATE.set(allocate)
+    try:
+        yield
+    finally:
+        _ALLOCATE.reset(token)
+
+
+class _Entry(Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
 class _Safetensors:
     def __init__(self, path: Path) -> None:
         self.path = path
-        with _file_errors(path), safe_open(path, "pt") as file:
-            names = file.keys()
-            self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        # The library checks the header, but does not tell where a tensor lies.
+        with _file_errors(path), safe_open(path, "pt"), path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            self._data_start = file.tell()
+        header.pop("__metadata__", None)
+        self._entries = msgspec.convert(header, dict[str, _Entry])
+        self.shapes = {name: self._entries[name].shape for name in sorted(header)}
 
     def read(self, name: str, index: tuple[slice, ...]) -> Tensor:
+        entry, allocate = self._entries[name], _ALLOCATE.get()
+        if allocate is None or entry.dtype not in _TYPES:
+            return self._mapped(name, index)
+        part = torch.empty(entry.shape, dtype=_TYPES[entry.dtype], device="meta")[index]
+        if part.nbytes < _LEAST_COPIED_BYTES:
+            return self._mapped(name, index)
+        cells = allocate(part.nbytes)
+        values = cells.view(part.dtype).view(part.shape)
+        if not part.is_contiguous():
+            return values.copy_(self._mapped(name, index))
+        # One long read spares a mapping's page faults, and is what a disk serves fastest.
+        with _file_errors(self.path), self.path.open("rb") as file:
+            skipped = int(part.storage_offset()) * part.itemsize
+            file.seek(self._data_start + entry.data_offsets[0] + skipped)
+            if file.readinto(cells.numpy().data) < part.nbytes:
+                raise EOFError(f"it ends within {name}")
+        return values
+
+    def _mapped(self, name: str, index: tuple[slice, ...]) -> Tensor:
         # A mapping for each slice: its pages stay resident only while the slice lives.
         with _file_errors(self.path), safe_open(self.path, "pt") as file:
             return file.get_slice(name)[index]

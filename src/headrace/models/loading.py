@@ -20,7 +20,7 @@ from headrace.layers.decoder import Decoder
 from headrace.layers.weights import Weight
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.fallback import Fallback
-from headrace.models.formats import TensorFile, open_tensors
+from headrace.models.formats import TensorFile, open_tensors, reading_into
 from headrace.models.fused_experts import Unfused
 from headrace.models.repository import Repository
 from headrace.models.sentence_files import dense_file
@@ -30,8 +30,8 @@ logger = logging.getLogger(__name__)
 
 # Bounds what loading needs beside the weights themselves.
 _CHUNK_ELEMENTS = 2**24
-# Page faults and copies to a GPU overlap. On a CPU, each copy uses every core already.
-_GPU_THREADS = 4
+# One thread reads far less than the bus takes. On a CPU, each copy uses every core already.
+_GPU_THREADS = 8
 _DUMMY_DEVIATION = 0.02
 _LISTED_NAMES = 12
 _OTHER_HEADS = ("lm_head.", "cls.", "pooler.")
@@ -193,29 +193,36 @@ def some_names(names: Collection[str]) -> str:
 
 
 def _fill_from_files(model: Weighted, tensors: Mapping[str, Stored]) -> None:
+    """For a GPU, each thread reads a chunk into pinned memory while another's crosses the bus."""
     device = model.ops.device
+    on_host = device.type == "cpu"
 
-    def copy(weight: Weight) -> int:
-        stored = tensors[weight.name]
-        for _, rows in _own_chunks(weight):
-            axes = [rows, *(axis.own for axis in weight.axes[1:])]
+    def copy(chunk: tuple[Weight, range]) -> int:
+        weight, rows = chunk
+        stored, axes = tensors[weight.name], [rows, *(axis.own for axis in weight.axes[1:])]
+        with reading_into(None if on_host else _pinned):
             if weight.transposed:
                 weight.write(rows, stored.read(*axes[::-1]).to(device).T)
             else:
                 weight.write(rows, stored.read_as_stored(*axes).to(device))
-        return weight.elements
+        return prod(map(len, axes))
 
-    by_file: dict[TensorFile, list[Weight]] = {}
+    by_file: dict[TensorFile, list[tuple[Weight, range]]] = {}
     for weight in model.weights:
-        if weight.elements:
-            by_file.setdefault(tensors[weight.name].file, []).append(weight)
+        for _, rows in _own_chunks(weight):
+            by_file.setdefault(tensors[weight.name].file, []).append((weight, rows))
     _wait(device)  # the threads' stream may not be the one that zeroed the weights
     with ThreadPoolExecutor(_GPU_THREADS) as pool, _progress(model) as progress:
-        each = map if device.type == "cpu" else pool.map
-        for file, weights in by_file.items():
-            for elements in each(copy, weights):
+        each = map if on_host else pool.map
+        for file, chunks in by_file.items():
+            for elements in each(copy, chunks):
                 progress.update(elements)
             file.release()
+
+
+def _pinned(size: int) -> Tensor:
+    """Torch keeps pinned blocks for reuse by size, so one size leaves one block for each thread."""
+    return torch.empty(max(size, 2 * _CHUNK_ELEMENTS), dtype=torch.uint8, pin_memory=True)[:size]
 
 
 def _fill_at_random(model: Weighted, seed: int) -> None:
