@@ -4,7 +4,8 @@ Usage: python -m benchmarks.divergence [MODEL] [--formats NAME ...]
 
 Prints the mean KL divergence from the unquantized model over 2,048 tokens of the reference manual
 that comes with Python. Sums are float32 and activations are not rounded, so it is the weights'
-share alone. The checkpoints are written here by plain rounding, without calibration.
+share alone. The checkpoints are written here by plain rounding, without calibration. The `kv-`
+formats round keys and values instead, and their scales are calibrated on other pages of the manual.
 """
 
 import argparse
@@ -17,9 +18,12 @@ from tokenizers import Tokenizer
 
 from headrace.models import open_checkpoint
 from tests.models.driver import load, logprobs
-from tests.quantization.writers import awq, compressed_tensors, convert, fp8, gptq
+from tests.quantization.writers import awq, calibrated_kv, compressed_tensors, convert, fp8, gptq
 
 TOPICS, TOKENS = ("assignment", "comparisons", "import", "types"), 512
+OTHER_TOPICS = ("calls", "execmodel", "formatstrings", "specialnames")
+KV = {"kv-e4m3": torch.float8_e4m3fn, "kv-e5m2": torch.float8_e5m2}
+KV |= {"kv-e4m3-scaled": torch.float8_e4m3fn}
 AT_LOAD = ("fp8", "w8a8_int8", "int4")
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 # Groups of 64, because 128 does not divide the widths of SmolLM2.
@@ -41,23 +45,31 @@ WRITTEN = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--formats", nargs="+", choices=[*AT_LOAD, *WRITTEN])
+    parser.add_argument("--formats", nargs="+", choices=[*AT_LOAD, *WRITTEN, *KV])
     args = parser.parse_args()
     checkpoint = open_checkpoint(args.model)
     checkpoint.weight_files()
     [words] = checkpoint.repository.fetch(["tokenizer.json"])
-    texts = [Tokenizer.from_file(str(words)).encode(topics[name]).ids[:TOKENS] for name in TOPICS]
+    texts, others = (
+        [Tokenizer.from_file(str(words)).encode(topics[name]).ids[:TOKENS] for name in names]
+        for names in (TOPICS, OTHER_TOPICS)
+    )
 
-    def predict(folder, **options):
+    def predict(folder, kept=None, **options):
         model = load(folder, context_tokens=TOKENS, **options)
-        return torch.cat([logprobs(model, ids, chunk=TOKENS) for ids in texts])
+        return torch.cat([logprobs(model, ids, chunk=TOKENS, page_dtype=kept) for ids in texts])
 
     source = checkpoint.repository.folder
     expected = predict(source)
-    for name in args.formats or [*AT_LOAD, *WRITTEN]:
+    for name in args.formats or [*AT_LOAD, *WRITTEN, *KV]:
         with tempfile.TemporaryDirectory() as scratch:
             if name in AT_LOAD:
                 actual = predict(source, quantization=name)
+            elif name.endswith("scaled"):
+                folder, _ = calibrated_kv(source, Path(scratch), others)
+                actual = predict(folder, KV[name], kv_scales=True)
+            elif name in KV:
+                actual = predict(source, KV[name])
             else:
                 actual = predict(convert(source, Path(scratch), *WRITTEN[name]())[0])
         same = (actual.argmax(1) == expected.argmax(1)).float().mean()

@@ -196,7 +196,8 @@ void attend_queries(const AttendCall& call, const Work& work, const Span& span, 
   int64_t start = span.key_end, end = 0;
   for (int64_t q = 0; q < count; q++) {
     int64_t token = token_of(q);
-    softmax.add_query(call.queries[token] + head_of(q) * dim, call.scale);
+    softmax.add_query(call.queries[token] + head_of(q) * dim,
+                      call.scale * call.pages.unit<T>(0, head));
     sights[q] = sight_of(call, token);
     if (call.tokens.rows[token] < 0) continue;
     start = std::min(start, sights[q].start);
@@ -226,14 +227,19 @@ void attend_queries(const AttendCall& call, const Work& work, const Span& span, 
     softmax.mix(block, seen, prefetcher);
   }
 
+  auto finish = [&](int64_t q, float* out) {
+    const float lse = softmax.finish(q, out), unit = call.pages.unit<T>(1, head);
+    for (int64_t d = 0; d < dim && unit != 1; d++) out[d] *= unit;
+    return lse;
+  };
   for (int64_t q = 0; q < count; q++) {
     int64_t token = token_of(q), query_head = head_of(q);
     if (work.part_count(token) == 1) {
-      conclude(call, token, query_head, softmax.finish(q, call.out[token] + query_head * dim));
+      conclude(call, token, query_head, finish(q, call.out[token] + query_head * dim));
     } else {
       int64_t part = work.first_part(token) + span.level * work.splits + split;
       float* out = part_of(call, part, query_head);
-      out[dim] = softmax.finish(q, out);
+      out[dim] = finish(q, out);
     }
   }
 }

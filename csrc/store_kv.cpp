@@ -51,8 +51,8 @@ static void store_head(const StoreKvCall& call, int64_t token, int64_t head) {
   T* value_slot = pages.values<T>(row, place / page_size, head) + place % page_size * dim;
   T narrowed[kMaxHeadDim];
   for (int64_t i = 0; i < dim; i += kLanes) {
-    store(narrowed + i, load(key + i, dim - i));
-    store(value_slot + i, load(value + i, dim - i), dim - i);
+    store(narrowed + i, load(key + i, dim - i) / pages.unit<T>(0, head));
+    store(value_slot + i, load(value + i, dim - i) / pages.unit<T>(1, head), dim - i);
   }
   for (int64_t i = 0; i < dim; i++) key_slot[i * page_size] = narrowed[i];
 }

@@ -53,7 +53,7 @@ def test_both_dialects_and_prefixes(line, expected):
         ("m --apikey marker", "no option --apikey; did you mean --api-key"),
         ("m --api-key my marker", "one word"),
         ("m --enable-custom-logit-processor", "not supported.*--custom-logit-processors"),
-        ("m --kv-cache-dtype fp8_e5m2", "--kv-cache-dtype is not supported"),
+        ("m --kv-cache-dtype fp4_e2m1", "choose from auto, bf16, bfloat16, fp8_e4m3"),
     ],
 )
 def test_a_bad_line_says_what_to_change(line, words):

@@ -96,8 +96,8 @@ def test_server_args_list_refuse_and_check_like_options():
     args = ServerArgs("model", port=1)
     with pytest.raises(ValueError, match="--port"):
         args.port = -1
-    with pytest.raises(ValueError, match="--kv-cache-dtype is not supported"):
-        args.kv_cache_dtype = "fp8_e5m2"
+    with pytest.raises(ValueError, match="--enable-custom-logit-processor is not supported"):
+        args.enable_custom_logit_processor = True
     assert pickle.loads(pickle.dumps(args)).url() == "http://127.0.0.1:1"
 
 

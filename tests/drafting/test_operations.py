@@ -46,9 +46,10 @@ def test_look_up_continues_the_longest_match(ops, tokens, length, drafts):
     assert (lengths[0], state.drafts[1, 1:].tolist()) == (length, drafts)
 
 
-@pytest.mark.parametrize("page_size", [1, 4, 16])
-def test_keep_paths_moves_the_accepted_nodes_and_nothing_else(ops, page_size):
+@pytest.mark.parametrize(("page_size", "kept"), [(1, None), (4, torch.float8_e5m2), (16, None)])
+def test_keep_paths_moves_the_accepted_nodes_and_nothing_else(ops, page_size, kept):
     pools = ops.pages(Heads(6, 3, 24), 2 * 64, page_size).unflatten(0, (2, 64)).normal_()
+    pools = pools.to(kept or pools.dtype)
     table = torch.randperm(64, device=DEVICE).int().view(2, 32)
     tokens = replace(Tokens.zeros(9, DEVICE), places=ints([14] * 8 + [3]))
     trees = Trees(ints([1, 0, -1]), zeros(3), zeros(3), ints([0, 8, 0]))
@@ -58,7 +59,7 @@ def test_keep_paths_moves_the_accepted_nodes_and_nothing_else(ops, page_size):
         moved = pools[:, table[1, old // page_size], :, :, old % page_size]
         expected[:, table[1, new // page_size], :, :, new % page_size] = moved
     ops.keep_paths(pools, table, tokens, trees, Accepted(ints([4, 2, 4]), zeros(3, 4), paths))
-    assert torch.equal(pools, expected)
+    assert torch.equal(pools.float(), expected.float())
 
 
 @pytest.mark.parametrize("normed", [False, True])

@@ -65,6 +65,8 @@ class Layer:
     softcap: float | None = None
     sinks: torch.Tensor | None = None
     tempering: tuple | None = None
+    kept: torch.dtype | None = None
+    units: torch.Tensor | None = None
 
     def __post_init__(self):
         dim = self.heads.head_dim
@@ -78,7 +80,9 @@ class Layer:
 
     def run(self, ops, history, step, padding=0, prefixes=()):
         """Store `history`, then store and attend `step`. Returns its outputs and their lse."""
-        pages = ops.pages(self.heads, self.table.numel(), self.page_size).fill_(torch.nan)
+        pages = ops.pages(self.heads, self.table.numel(), self.page_size, self.kept).fill_(
+            torch.nan
+        )
         rows, counts = ints([entry[0] for entry in step]).unique_consecutive(return_counts=True)
         lengths = [max(entry[2] + 1 for entry in step if entry[0] == row) for row in rows.tolist()]
         arrays = (np.array(each, np.int32) for each in (rows.tolist(), counts.tolist(), lengths))
@@ -87,13 +91,13 @@ class Layer:
         paging = Paging(self.table, self.page_size, torch.from_numpy(work))
         for tokens in (as_tokens(history, padding=1), as_tokens(step, padding)):
             qkv = self.qkv[tokens.places + tokens.rows]
-            queries = ops.store_kv(qkv, self.heads, pages, paging, tokens, self.rope, self.norms)
+            place = self.heads, pages, paging, tokens
+            queries = ops.store_kv(qkv, *place, self.rope, self.norms, self.units)
         lse = torch.zeros(len(queries), self.heads.query_heads)
         scale = self.heads.head_dim**-0.5
         if self.tempering:
             ops.temper(queries, tokens.positions, *self.tempering)
-        place = self.heads, pages, paging, tokens
-        out = ops.attend(queries, *place, scale, self.softcap, lse, self.sinks)
+        out = ops.attend(queries, *place, scale, self.softcap, lse, self.sinks, self.units)
         return out[: len(step)].clone(), lse[: len(step)]
 
     def check(self, ops, *arguments, **options):
@@ -125,6 +129,26 @@ def test_decoding_trees_and_chunks_in_one_step(isa, dtype, page_size):
 )
 def test_head_shapes(isa, heads):
     Layer(heads).check(cpu_ops(isa, torch.bfloat16), HISTORY, MIXED_STEP)
+
+
+each_fp8 = pytest.mark.parametrize("kept", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+
+
+@each_fp8
+@pytest.mark.parametrize(("page_size", "scaled"), [(16, False), (19, True)])
+def test_pages_of_eight_bits(isa, kept, page_size, scaled):
+    units = torch.rand(2, 2) + 0.01 if scaled else None
+    layer = Layer(Heads(6, 2, 40), page_size, kept=kept, units=units)
+    layer.check(cpu_ops(isa), HISTORY, MIXED_STEP, padding=3)
+
+
+@each_fp8
+def test_every_float16_is_rounded_to_the_nearest_of_eight_bits_or_saturates(isa, kept):
+    values = torch.arange(2**16).short().view(torch.float16).float().nan_to_num().view(-1, 256)
+    layer, most = Layer(Heads(1, 1, 256, window=1), kept=kept), torch.finfo(kept).max
+    layer.qkv[:256, 512:] = values
+    found, _ = layer.run(cpu_ops(isa), chunk(1, 0, 1), chunk(0, 0, 256))
+    assert torch.equal(found, values.clamp(-most, most).to(kept).float())
 
 
 @pytest.mark.parametrize("rotated", [6, 40])

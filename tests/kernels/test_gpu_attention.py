@@ -85,7 +85,7 @@ def random_pages(ops, heads, rows, page_size, prefixes):
     return pages, table
 
 
-def attend(ops, heads, rows, queries, pages, table, prefixes=(), softcap=None, sinks=None):
+def attend(ops, heads, rows, queries, pages, table, prefixes=(), softcap=None, **more):
     real = sum(row.count for row in rows)
     _, tokens = gather(ops, rows, len(queries) - real)
     columns = [(i, r.count, r.computed + r.count + 5 * r.tree) for i, r in enumerate(rows)]
@@ -95,7 +95,7 @@ def attend(ops, heads, rows, queries, pages, table, prefixes=(), softcap=None, s
     paging = Paging(table, pages.shape[3], torch.from_numpy(work).to(DEVICE))
     lse = torch.zeros(len(queries), heads.query_heads, device=DEVICE)
     scale = heads.head_dim**-0.5
-    out = ops.attend(queries, heads, pages, paging, tokens, scale, softcap, lse, sinks)
+    out = ops.attend(queries, heads, pages, paging, tokens, scale, softcap, lse, **more)
     return out[:real], lse[:real]
 
 
@@ -221,6 +221,48 @@ def test_store_kv(dtype, dim, rotated, normed):
     expected = twin.store_kv(qkv.float(), heads, expected_pages, paging, tokens, rope, norms)
     assert_near(ops.store_kv(qkv, heads, pages, paging, tokens, rope, norms), expected, dtype)
     assert_near(pages, expected_pages, dtype)
+
+
+each_fp8 = pytest.mark.parametrize("kept", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+
+
+@each_fp8
+@pytest.mark.parametrize("scaled", [False, True])
+def test_eight_bits_are_rounded_to_the_nearest_and_saturate(kept, scaled):
+    (ops, twin), heads = both_ops(HALF), Heads(4, 2, 128)
+    _, tokens = gather(twin, [Row(17, 5), Row(14, 4, False)], padding=2)
+    place = Paging(ints([[3, 1], [0, 2]]), 16, ints([])), tokens
+    sizes = torch.exp2(torch.randint(-18, 17, (11, 8 * 128), device=DEVICE))
+    qkv = (randn(11, 8 * 128, dtype=torch.float32) * sizes).clamp(-65e3, 65e3).to(HALF)
+    units = torch.exp2(ints([[-3, 2], [0, -1]])) if scaled else None
+    pages, expected = (each.pages(heads, 4, 16, kept) for each in (ops, twin))
+    queries = ops.store_kv(qkv, heads, pages, *place, units=units)
+    assert torch.equal(queries, twin.store_kv(qkv, heads, expected, *place, units=units))
+    assert torch.equal(pages.float(), expected.float())
+    assert pages.float().max() == torch.finfo(kept).max
+
+
+@pytest.mark.parametrize(
+    ("kept", "heads", "softcap", "scaled"),
+    [
+        (torch.float8_e4m3fn, Heads(4, 2, 64), None, True),
+        (torch.float8_e5m2, Heads(2, 2, 24, window=20), 2.0, True),
+        pytest.param(torch.float8_e4m3fn, Heads(32, 8, 128), None, False, marks=needs_gpu),
+        pytest.param(torch.float8_e5m2, Heads(32, 8, 128), None, False, marks=needs_gpu),
+    ],
+    ids=str,
+)
+def test_attention_to_pages_of_eight_bits(kept, heads, softcap, scaled):
+    (ops, twin), rows = both_ops(HALF), MIXED if NATIVE else [Row(130), Row(9, 40, False)]
+    pages, table = random_pages(ops, heads, rows, 16, ())
+    pages = pages.to(kept)
+    units = torch.rand(2, heads.kv_heads, device=DEVICE) + 0.3 if scaled else None
+    meant = pages.float() * units[..., None, None] if scaled else pages.float()
+    queries = randn(sum(r.count for r in rows) + 2, heads.query_heads * heads.head_dim, dtype=HALF)
+    expected, expected_lse = attend(twin, heads, rows, queries.float(), meant, table, (), softcap)
+    actual, lse = attend(ops, heads, rows, queries, pages, table, (), softcap, units=units)
+    assert_near(actual, expected, HALF)
+    torch.testing.assert_close(lse, expected_lse, atol=1e-4, rtol=1e-4)
 
 
 def test_the_ends_of_a_step():

@@ -27,7 +27,7 @@ def load(folder, *, ops=None, mesh=None, context_tokens=None, seed=0, **options)
     return model
 
 
-def batches(model, ids, chunk=48, first_position=0):
+def batches(model, ids, chunk=48, first_position=0, page_dtype=None):
     """The steps that compute `ids`, whose pages lie in reverse order."""
     count = -(-len(ids) // PAGE_SIZE)
     table = torch.arange(count, dtype=torch.int32).flip(0)[None]
@@ -35,7 +35,7 @@ def batches(model, ids, chunk=48, first_position=0):
     groups = []
     for group in model.kv_groups:
         heads = heads_of(group)
-        pools = [model.ops.pages(heads, count, PAGE_SIZE) for _ in range(group.layers)]
+        pools = [model.ops.pages(heads, count, PAGE_SIZE, page_dtype) for _ in range(group.layers)]
         groups.append(GroupPages(pools, paging))
     ids = torch.tensor(ids, dtype=torch.int32)
     for places in torch.arange(len(ids), dtype=torch.int32).split(chunk):

@@ -171,3 +171,26 @@ def w4afp8(weight):
         "weight": _nibbles(codes.long() - 8).view(torch.int8),
         "weight_scale_inv": scales,
     }, meant
+
+
+def calibrated_kv(source, folder, texts, strategy="tensor"):
+    """A copy with scales for an FP8 cache, named and computed by compressed-tensors; and those."""
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+    from compressed_tensors.quantization.utils import calculate_qparams
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
+    caches = [model(torch.tensor([ids])).past_key_values for ids in texts]
+    numbers = {"num_bits": 8, "type": "float", "strategy": strategy}
+    config = QuantizationConfig(config_groups={}, kv_cache_scheme=numbers)
+    apply_quantization_config(model, config)
+    scales = {name: x for name, x in model.state_dict().items() if name.endswith("_scale")}
+    scales = {name: x for name, x in scales.items() if not name.endswith("q_scale")}
+    for name, scale in scales.items():
+        layer, half = int(name.split(".")[2]), "keys" if "k_scale" in name else "values"
+        seen = torch.cat([getattr(cache.layers[layer], half)[0] for cache in caches], 1)
+        low, high = seen.reshape(scale.numel(), -1).aminmax(dim=1)
+        scale.copy_(calculate_qparams(low, high, config.kv_cache_scheme)[0].view(scale.shape))
+    plain = convert(source, folder, None, config.model_dump(mode="json"), re.compile("^$"))[0]
+    save_file(scales, plain / "part-1.safetensors")
+    return plain, scales

@@ -67,7 +67,6 @@ IGNORED_SWITCHES = (
 # Features that Headrace lacks, each with the value that asks for nothing. Any other is refused.
 MISSING: dict[str, Any] = {
     "enable_custom_logit_processor": False,
-    "kv_cache_dtype": "auto",
 }
 
 _INSTEAD = {"enable_custom_logit_processor": "name your own with --custom-logit-processors"}

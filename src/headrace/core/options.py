@@ -98,6 +98,9 @@ class ServerArgs:
     cpu_offload_gb: Annotated[float, Meta(ge=0, le=1e6)] = option(
         0.0, MEMORY, "GiB of each GPU's weights to keep in host memory and fetch at every step"
     )
+    kv_cache_dtype: Literal["auto", "fp8_e4m3", "fp8_e5m2", "bf16", "bfloat16"] = option(
+        "auto", MEMORY, "precision of keys and values; auto is the model's, and fp8 takes half"
+    )
     max_total_tokens: Count | None = option(None, MEMORY, "size of the KV pool")
     max_running_requests: Count | None = option(None, MEMORY, "most requests in one step")
     max_queued_requests: Count | None = option(None, MEMORY, "most that wait; others get 503")
@@ -357,6 +360,8 @@ class ServerArgs:
     def _check_together(self) -> None:
         if self.chunked_prefill_size == 0:
             raise LaunchError("--chunked-prefill-size must be positive, or -1")
+        if self.enable_double_sparsity and self.kv_cache_dtype != "auto":
+            raise LaunchError("--enable-double-sparsity cannot be combined with --kv-cache-dtype")
         if self.enable_response_store and self.api_processes > 1:
             raise LaunchError("--enable-response-store cannot be combined with --api-processes")
         if self.allow_local_media_files and self.no_allow_local_media_files:

@@ -1,11 +1,13 @@
 """Chooses the device, the precision and the kernels, and what suits them by default."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 
 import torch
 
+from headrace.core.capacity import KVGroup
 from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs
 from headrace.kernels.reference import Ops
@@ -14,6 +16,7 @@ from headrace.kernels.replay import Buckets
 log = logging.getLogger(__name__)
 
 _DTYPES = {"half": torch.float16, "float": torch.float32}
+_FP8_PAGES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 # Spaced so that padding adds little to a step's time.
 _GRAPH_SIZES = (
     *(1, 2, 4),
@@ -81,6 +84,21 @@ def choose_device(args: ServerArgs, rank: int = 0) -> torch.device:
 
 def choose_dtype(args: ServerArgs, stored: torch.dtype) -> torch.dtype:
     return stored if args.dtype == "auto" else _DTYPES.get(args.dtype) or getattr(torch, args.dtype)
+
+
+def choose_page_dtype(args: ServerArgs, dtype: torch.dtype) -> torch.dtype:
+    """For a model that computes in `dtype`."""
+    if args.kv_cache_dtype == "auto":
+        return dtype
+    return _FP8_PAGES.get(args.kv_cache_dtype, torch.bfloat16)
+
+
+def check_page_dtype(dtype: torch.dtype, ops: Ops, groups: Sequence[KVGroup]) -> None:
+    if dtype != ops.dtype and any(group.latent for group in groups):
+        raise LaunchError("Latent attention keeps the model's precision: remove --kv-cache-dtype")
+    nvidia = ops.device.type == "cuda" and torch.version.hip is None
+    if dtype == torch.float8_e4m3fn and nvidia and torch.cuda.get_device_capability() < (8, 9):
+        raise LaunchError("--kv-cache-dtype fp8_e4m3 needs Ada or a later GPU: use fp8_e5m2")
 
 
 def choose_ops(

@@ -77,7 +77,9 @@ class _Stage:
     """One rank of a pipeline stage."""
 
     def __init__(self, model: Decoder, args: ServerArgs, context: int, gpu: Gpu) -> None:
-        self._element_bytes = size = model.ops.dtype.itemsize
+        page_dtype = devices.choose_page_dtype(args, model.ops.dtype)
+        devices.check_page_dtype(page_dtype, model.ops, model.kv_groups)
+        self._element_bytes = size = page_dtype.itemsize
         self.weight_bytes = round(sum(w.held_bytes(model.ops.dtype) for w in model.weights))
         if self.weight_bytes + RESERVED_BYTES > gpu.memory_bytes:
             raise LaunchError(f"The weights take {self.weight_bytes / sizing.GIB:.1f} GiB of a GPU")

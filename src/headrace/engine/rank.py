@@ -93,6 +93,7 @@ def open_model(args: ServerArgs) -> Checkpoint:
         model_impl=args.model_impl,
         quantization=args.quantization,
         torchao_config=args.torchao_config,
+        kv_scales=args.kv_cache_dtype.startswith("fp8"),
     )
 
 
@@ -150,6 +151,7 @@ class Rank:
             ops = devices.choose_ops(
                 device, dtype, args.enable_deterministic_inference, _offload_bytes(args)
             )
+        self._page_dtype = devices.choose_page_dtype(args, ops.dtype)
         if args.nnodes > 1:
             stored = json.dumps(checkpoint.repository.read_json("config.json"), sort_keys=True)
             participant.check_alike({"config.json": stored, "kind of device": device.type})
@@ -163,6 +165,7 @@ class Rank:
             self._model = build_model(config, ops, mesh, self._context, slots)
         if args.enable_double_sparsity:
             enable_sparsity(args, self._model)
+        devices.check_page_dtype(self._page_dtype, ops, self._model.kv_groups)
         slot_bytes = shelf.allocate() if shelf else 0  # outside the arena, to outlive a release
         self._head = PooledHead(self._model, checkpoint.pooling) if checkpoint.pooling else None
         load_drafter = None
@@ -203,6 +206,7 @@ class Rank:
         On a GPU, `run_trial` gets parts with small pools, on which to run the largest step.
         """
         args, device, outline = self._args, self._ops.device, self._outline()
+        devices.check_page_dtype(self._page_dtype, self._ops, outline.groups)  # a drafter's too
         if args.enable_return_routed_experts:
             self.route_log = self._log_routes(outline.step_tokens)
         if device.type == "cpu":
@@ -219,7 +223,7 @@ class Rank:
         stored_bytes = sum(loaded.weight_bytes for loaded in self._on_device)
         budget_bytes = sizing.pool_budget_bytes(args, found, stored_bytes, spare_bytes)
         own_bytes = budget_bytes // len(self._on_device)
-        own = sizing.with_pools(args, outline, own_bytes, self._ops.dtype.itemsize)
+        own = sizing.with_pools(args, outline, own_bytes, self._page_dtype.itemsize)
         offers = [pools.pages for pools in self._participant.exchange(_Pools(own.pages))]
         return replace(own, pages=tuple(map(min, zip(*offers, strict=True))))
 
@@ -232,7 +236,7 @@ class Rank:
         arena = None if args else self._arenas.get("kv_cache")  # a trial's pools are dropped
         args, model, ops, drafts = args or self._args, self._model, self._ops, self._drafts
         with ops.within(arena):
-            state = DeviceState(ops, capacity)
+            state = DeviceState(ops, capacity, self._page_dtype)
         width, branching = (drafts.width, drafts.branching) if drafts else (1, False)
         buckets = devices.choose_buckets(args, ops.device, capacity.rows, width)
         buffers = StepBuffers(ops, capacity, state, model.hidden_size, buckets, self._depth)

@@ -58,7 +58,7 @@ class Attention:
         self.heads = Heads(*shape, window, chunked=heads.chunked and window is not None)
         self.group = KVGroup(1, **vars(self.heads), all_kv_heads=heads.kv_heads)
         self.rope = None if rotary is None else scope.rope(rotary)
-        self.norms = norms
+        self.norms, self.units = norms, scope.kv_units(keys)
         self.scale = heads.head_dim**-0.5 if scale is None else scale
         self.softcap, self.tempering = softcap, tempering
         self.sinks = None
@@ -114,11 +114,11 @@ class Attention:
         lse: Tensor | None,
     ) -> Tensor:
         place = heads, pages, paging, tokens
-        return self.ops.attend(queries, *place, self.scale, self.softcap, lse, self.sinks)
+        return self.ops.attend(queries, *place, self.scale, self.softcap, lse, self.sinks, self.units)
 
     def remember(
         self, x: Tensor, norm: Norm | None, pages: Tensor, paging: Paging, tokens: Tokens
     ) -> Tensor:
         """Write the tokens' keys and values, and return their queries."""
-        qkv = self.qkv(x, norm)
-        return self.ops.store_kv(qkv, self.heads, pages, paging, tokens, self.rope, self.norms)
+        qkv, place = self.qkv(x, norm), (self.heads, pages, paging, tokens)
+        return self.ops.store_kv(qkv, *place, self.rope, self.norms, self.units)

@@ -1,4 +1,4 @@
-"""Which weights are quantized, and how."""
+"""Which weights are quantized, and how; and the scales of a KV cache of eight bits."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -13,12 +13,15 @@ logger = logging.getLogger(__name__)
 
 # The weights of one matrix by name, each with this rank's share of its inputs.
 Parts: TypeAlias = Sequence[tuple[str, Share]]
+# One layer's scales of keys and of values: for each KV head, or one for all.
+KvScales: TypeAlias = tuple[tuple[float, ...], tuple[float, ...]]
 
 
 @dataclass(frozen=True)
 class Codings:
     stored: Mapping[str, Coding] = field(default_factory=dict, hash=False)  # by weight name
     at_load: Coding | None = None  # for all other projections, but not embeddings or heads
+    kv_scales: Mapping[str, KvScales] = field(default_factory=dict, hash=False)  # by `Scope.path`
 
     def of_matrix(self, path: str, parts: Parts) -> Coding | None:
         common = common_coding(self._of_part(path + name, inputs) for name, inputs in parts)

@@ -7,6 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from headrace.core.errors import LaunchError
 from headrace.kernels.coding import Coded, CodedMatrix
 from headrace.kernels.operands import Matrix, Norm, Rope
 from headrace.kernels.reference import Ops
@@ -128,6 +129,16 @@ class Scope:
     def layer_norm(self, size: int, eps: float) -> Norm:
         weight = self.vector("weight", size, neutral=1.0)
         return Norm(weight, eps, self.vector("bias", size), centered=True)
+
+    def kv_units(self, heads: Share) -> Tensor | None:
+        """The `units` of `Ops.store_kv` for these KV heads, if the checkpoint has scales here."""
+        if (scales := self.codings.kv_scales.get(self.path)) is None:
+            return None
+        if any(len(half) not in (1, heads.total) for half in scales):
+            raise LaunchError(f"{self.path}k_scale and v_scale need 1 or {heads.total} values.")
+        whole = torch.stack([torch.tensor(half).expand(heads.total) for half in scales])
+        units = self.ops.zeros((2, len(heads.own)), torch.float32)
+        return units.copy_(whole[:, heads.own.start : heads.own.stop])
 
     def rope(self, rotary: Rotary) -> Rope:
         """Layers that rotate alike share one table."""

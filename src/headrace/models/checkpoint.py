@@ -108,8 +108,12 @@ def open_checkpoint(
     model_impl: str = "headrace",
     quantization: str | None = None,
     torchao_config: str | None = None,
+    kv_scales: bool = False,
 ) -> Checkpoint:
-    """Read the configuration of a folder or a Hub model. `overrides` replaces fields of it."""
+    """Read the configuration of a folder or a Hub model. `overrides` replaces fields of it.
+
+    With `kv_scales`, the model uses any that the checkpoint has, and needs pages of eight bits.
+    """
     if load_format not in _SUFFIXES:
         raise LaunchError(f"--load-format can be {', '.join(_SUFFIXES)}, not {load_format!r}.")
     if header := open_gguf(str(model_path), revision, download_dir):
@@ -149,7 +153,8 @@ def open_checkpoint(
             "The checkpoint's own model code is not run: Headrace has its own %s.",
             config.architecture,
         )
-    return _with_codings(Checkpoint(config, repository, load_format, pooling), scheme, at_load)
+    checkpoint = Checkpoint(config, repository, load_format, pooling)
+    return _with_codings(checkpoint, scheme, at_load, kv_scales)
 
 
 def _from_gguf(header: Header, load_format: str, overrides: Mapping[str, Any]) -> Checkpoint:
@@ -164,13 +169,16 @@ def _from_gguf(header: Header, load_format: str, overrides: Mapping[str, Any]) -
 
 
 def _with_codings(
-    checkpoint: Checkpoint, scheme: Scheme | None, at_load: Coding | None
+    checkpoint: Checkpoint, scheme: Scheme | None, at_load: Coding | None, kv_scales: bool
 ) -> Checkpoint:
     """Only its tensors tell how large a quantized model is, so they are downloaded now."""
-    codings, tensors = Codings(at_load=scheme.typical if scheme else at_load), None
+    codings, tensors = Codings(at_load=at_load or (scheme.typical if scheme else None)), None
     if scheme is not None and checkpoint.load_format != "dummy":
         tensors = QuantizedTensors(checkpoint.weight_files(), scheme)
-        codings = Codings({checkpoint.weight_name(x) or x: c for x, c in tensors.codings.items()})
+        stored = {checkpoint.weight_name(x) or x: c for x, c in tensors.codings.items()}
+        scales = tensors.kv_scales() if kv_scales else {}
+        scales = {checkpoint.weight_name(x) or x: both for x, both in scales.items()}
+        codings = Codings(stored, at_load, scales)
     return replace(
         checkpoint, config=structs.replace(checkpoint.config, codings=codings), quantized=tensors
     )

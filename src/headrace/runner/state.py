@@ -21,7 +21,7 @@ def heads_of(group: KVGroup) -> Heads | None:
 
 
 class DeviceState:
-    def __init__(self, ops: Ops, capacity: Capacity) -> None:
+    def __init__(self, ops: Ops, capacity: Capacity, page_dtype: torch.dtype | None = None) -> None:
         self.heads = [heads_of(group) for group in capacity.groups]
         # A group's layers lie in one tensor, so that one kernel can move a token in them all.
         self.pools = []
@@ -30,7 +30,7 @@ class DeviceState:
                 shape = group.layers, pages + capacity.drafts, group.state_size
                 self.pools.append(ops.zeros(shape, torch.float32))
             else:
-                pool = ops.pages(heads, group.layers * pages, capacity.page_size)
+                pool = ops.pages(heads, group.layers * pages, capacity.page_size, page_dtype)
                 self.pools.append(pool.unflatten(0, (group.layers, pages)))
         self.recurrent = [group for group, heads in enumerate(self.heads) if heads is None]
         self.layers = [pool.unbind() for pool in self.pools]

@@ -11,6 +11,7 @@ from headrace.kernels.operands import Heads, Latent, Norm, Paging, RowState, Sam
 Fields: TypeAlias = tuple[Field, ...]
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+PAGE_TYPES = DTYPES | {torch.float8_e4m3fn: 3, torch.float8_e5m2: 4}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
 MAX_HEAD_DIM = 576
 
@@ -69,14 +70,17 @@ def tokens(operand: Tokens) -> Fields:
     )
 
 
-def pages(pool: Tensor, heads: Heads, paging: Paging) -> Fields:
+def pages(pool: Tensor, heads: Heads, paging: Paging, units: Tensor | None = None) -> Fields:
     if heads.head_dim > MAX_HEAD_DIM:
         raise ValueError(f"The CPU kernels take heads of up to {MAX_HEAD_DIM} channels.")
     page = (heads.halves, heads.kv_heads, paging.page_size, heads.head_dim)
     if (heads.kv_heads and pool.shape[1:] != page) or not pool.is_contiguous():
         raise _refusal(pool, f"contiguous pages of shape {page}")
     sizes = paging.page_size, heads.query_heads, heads.kv_heads, heads.head_dim, heads.halves
-    return pool, DTYPES[pool.dtype], *rows(paging.table, dtype=torch.int32), *sizes
+    if units is not None and pool.itemsize > 1:
+        raise _refusal(pool, "pages of eight bits beside their units")
+    table = rows(paging.table, dtype=torch.int32)
+    return pool, PAGE_TYPES[pool.dtype], *table, *sizes, *rows(units, (2, heads.kv_heads))
 
 
 def latent(operand: Latent, dtype: torch.dtype) -> Fields:

@@ -35,7 +35,7 @@ from headrace.kernels.reference import Ops
 
 
 class CpuOps(Ops):
-    """Weights and pages have type `dtype`; everything between them is float32."""
+    """Everything between the weights and the pages is float32."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, deterministic: bool = False):
         if device.type != "cpu" or dtype not in fields.DTYPES:
@@ -266,12 +266,13 @@ class CpuOps(Ops):
         tokens: Tokens,
         rope: Rope | None = None,
         norms: tuple[Norm, Norm] | None = None,
+        units: Tensor | None = None,
     ) -> Tensor:
         count, dim = tokens.rows.shape[0], heads.head_dim
         query_norm, key_norm = norms or (None, None)
         self._launcher.call(
             "store_kv",
-            *fields.pages(pages, heads, paging),
+            *fields.pages(pages, heads, paging, units),
             *fields.tokens(tokens),
             *fields.rows(qkv, (count, (heads.query_heads + 2 * heads.kv_heads) * dim)),
             count,
@@ -293,12 +294,13 @@ class CpuOps(Ops):
         softcap: float | None = None,
         lse: Tensor | None = None,
         sinks: Tensor | None = None,
+        units: Tensor | None = None,
     ) -> Tensor:
         count, width = tokens.rows.shape[0], heads.query_heads * heads.head_dim
         out = self._output(count, width)
         self._launcher.call(
             "attend",
-            *fields.pages(pages, heads, paging),
+            *fields.pages(pages, heads, paging, units),
             *fields.tokens(tokens),
             *fields.rows(queries, (count, width)),
             *fields.rows(out),

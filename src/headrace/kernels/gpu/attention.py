@@ -47,6 +47,7 @@ class Problem:
     lse: Tensor | None
     parts: Tensor  # float32 [parts, query heads, head dim]
     part_lse: Tensor  # float32 [parts, query heads]
+    units: Tensor | None
 
     @property
     def scale_log2(self) -> float:
@@ -74,7 +75,9 @@ def _scan(
         loaded = inside[:, None]
         if q.shape[1] != DIM:
             loaded = loaded & (channels < DIM)
-        scores = tl.dot(q, tl.trans(tl.load(slots, loaded, 0.0)), input_precision="ieee")
+        scores = tl.dot(
+            q, tl.trans(tl.load(slots, loaded, 0.0).to(q.dtype)), input_precision="ieee"
+        )
         if inner_scale is not None:
             scores = tanh(scores * inner_scale)
         if MASKED:
@@ -89,7 +92,7 @@ def _scan(
         weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
         fade = tl.exp2(peak - new_peak)
         mass = tl.fma(mass, fade, tl.sum(weights, 1))
-        values = tl.load(slots + KV_HEADS * PAGE * DIM, loaded, 0.0)
+        values = tl.load(slots + KV_HEADS * PAGE * DIM, loaded, 0.0).to(q.dtype)
         mixed = mixed * fade[:, None]
         mixed = tl.dot(weights.to(values.dtype), values, mixed, input_precision="ieee")
         peak = new_peak
@@ -130,7 +133,7 @@ def _merge(
 
 @triton.jit(do_not_specialize=["row_pages"])
 def _attend(
-    queries, pages, table, work, positions, places, visibles, trees,
+    queries, pages, units, table, work, positions, places, visibles, trees,
     out, lse, parts, part_lse, arrivals, query_stride, row_pages, scale, inner_scale,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, CHUNKED: tl.constexpr, WIDE: tl.constexpr, BLOCK_QUERIES: tl.constexpr,
@@ -146,6 +149,12 @@ def _attend(
     nth = tl.arange(0, BLOCK_QUERIES) // GROUP
     head = kv_head * GROUP + tl.arange(0, BLOCK_QUERIES) % GROUP
     channels = tl.arange(0, BLOCK_DIM)[None, :]
+    if units is not None:
+        value_unit = tl.load(units + KV_HEADS + kv_head)
+        if inner_scale is None:
+            scale *= tl.load(units + kv_head)
+        else:
+            inner_scale *= tl.load(units + kv_head)
 
     index, stride = program, 2 * (programs - program) - 1
     while index < count:
@@ -186,6 +195,9 @@ def _attend(
 
         own = queries + token.to(tl.int64)[:, None] * query_stride + head[:, None] * DIM + channels
         q = tl.load(own, real[:, None] & (channels < DIM), 0.0)
+        if pages.dtype.element_ty.primitive_bitwidth == 8 and q.dtype == tl.bfloat16:
+            # One instruction widens two keys to float16, but it takes three to reach bfloat16.
+            q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
         mixed = tl.zeros((BLOCK_QUERIES, BLOCK_DIM), tl.float32)
         mass = tl.zeros((BLOCK_QUERIES,), tl.float32)
         peak = tl.full((BLOCK_QUERIES,), _FLOOR, tl.float32)
@@ -201,6 +213,8 @@ def _attend(
             mixed, mass, peak, q, keys_at, page_ids, start, high, low, high, sight,
             scale, inner_scale, KV_HEADS, DIM, PAGE, WINDOW, BLOCK_KEYS, True,
         )  # fmt: skip
+        if units is not None:
+            mixed *= value_unit
 
         cells = token.to(tl.int64) * QUERY_HEADS + head
         part_cells = first_part * QUERY_HEADS + head
@@ -231,7 +245,7 @@ def attend(
     heads, paging, tokens = problem.heads, problem.paging, problem.tokens
     inner_scale = problem.scale / problem.softcap if problem.softcap else None
     _attend[heads.kv_heads, programs](
-        problem.queries, problem.pages, paging.table, paging.work,
+        problem.queries, problem.pages, problem.units, paging.table, paging.work,
         tokens.positions, tokens.places, tokens.visible, tokens.ancestors,
         problem.out, problem.lse, problem.parts, problem.part_lse, arrivals,
         problem.queries.stride(0), paging.table.stride(0), problem.scale_log2, inner_scale,

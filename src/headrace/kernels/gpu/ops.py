@@ -249,8 +249,9 @@ class GpuOps(Ops):
         tokens: Tokens,
         rope: Rope | None = None,
         norms: tuple[Norm, Norm] | None = None,
+        units: Tensor | None = None,
     ) -> Tensor:
-        return store_kv(self._chip, qkv, heads, pages, paging, tokens, rope, norms)
+        return store_kv(self._chip, qkv, heads, pages, paging, tokens, rope, norms, units)
 
     def attend(
         self,
@@ -263,10 +264,11 @@ class GpuOps(Ops):
         softcap: float | None = None,
         lse: Tensor | None = None,
         sinks: Tensor | None = None,
+        units: Tensor | None = None,
     ) -> Tensor:
         if sinks is not None and lse is None:
             lse = queries.new_empty(len(queries), heads.query_heads, dtype=torch.float32)
-        out = self.attention(heads)(queries, pages, paging, tokens, scale, softcap, lse)
+        out = self.attention(heads)(queries, pages, paging, tokens, scale, softcap, lse, units)
         if sinks is not None and lse is not None:
             head_gains.drain(self._chip, out, lse, sinks)
         return out

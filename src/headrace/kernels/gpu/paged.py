@@ -56,6 +56,7 @@ class PagedAttention:
         scale: float,
         softcap: float | None,
         lse: Tensor | None,
+        units: Tensor | None,
     ) -> Tensor:
         heads, divider, count = self._heads, self.divider, len(queries)
         out = queries.new_empty(queries.shape)
@@ -63,7 +64,7 @@ class PagedAttention:
         parts = queries.new_empty((*cells, heads.head_dim), dtype=torch.float32)
         part_lse = queries.new_empty(cells, dtype=torch.float32)
         problem = Problem(
-            queries, heads, pages, paging, tokens, scale, softcap, out, lse, parts, part_lse
+            queries, heads, pages, paging, tokens, scale, softcap, out, lse, parts, part_lse, units
         )
         if divider.has_wide(count):
             self._attend_wide(problem)

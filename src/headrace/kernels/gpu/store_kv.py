@@ -17,9 +17,26 @@ def _gains(query_gain, key_gain, is_query, channels, inside, offset):
     return tl.where(is_query, of_queries, of_keys) + offset
 
 
+@triton.jit
+def _narrowed(x, pages):
+    """Float32 as those pages keep it. Eight bits saturate."""
+    dtype: tl.constexpr = pages.dtype.element_ty
+    if dtype.primitive_bitwidth == 8:
+        wide: tl.constexpr = dtype == tl.float8e5
+        most: tl.constexpr = 57344.0 if wide else 448.0
+        x = tl.minimum(tl.maximum(x, -most), most)
+        # Beside `large`, a float32 has no room for the bits that must go. The cast is then exact,
+        # where neither the interpreter's nor Ampere's would round to the nearest.
+        size = tl.maximum(tl.abs(x), 2.0**-14 if wide else 2.0**-6)
+        power = (size.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        large = power * (3.0 * 2**20 if wide else 3.0 * 2**19)
+        x = (x + large - large).to(dtype)
+    return x
+
+
 @triton.jit(do_not_specialize=["row_pages", "last_position"])
 def _store_kv(
-    qkv, queries, pages, table, rows, positions, places, angles, query_gain, key_gain,
+    qkv, queries, pages, table, rows, positions, places, angles, query_gain, key_gain, units,
     qkv_stride, row_pages, last_position, eps, offset,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
     PAGE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr, CHAINED: tl.constexpr,
@@ -44,6 +61,8 @@ def _store_kv(
     if query_gain is not None:
         gain = _gains(query_gain, key_gain, is_query, channels, channels < DIM, offset)
         partner_gain = _gains(query_gain, key_gain, is_query, partners, rotated, offset)
+    if units is not None:
+        unit = tl.load(units + (head - QUERY_HEADS + 0 * channels), inside & ~is_query, 1.0)
     follow(CHAINED)
 
     source = qkv + token * qkv_stride + head * DIM
@@ -58,7 +77,9 @@ def _store_kv(
     y = tl.where(is_value, x, y)
     tl.store(queries + (token * QUERY_HEADS + head) * DIM + channels, y, inside & is_query)
     slots = (page * (2 * KV_HEADS) + head - QUERY_HEADS) * PAGE + place % PAGE
-    tl.store(pages + slots * DIM + channels, y, inside & ~is_query & (row >= 0))
+    if units is not None:
+        y /= unit
+    tl.store(pages + slots * DIM + channels, _narrowed(y, pages), inside & ~is_query & (row >= 0))
 
 
 def store_kv(
@@ -70,6 +91,7 @@ def store_kv(
     tokens: Tokens,
     rope: Rope | None,
     norms: tuple[Norm, Norm] | None,
+    units: Tensor | None,
 ) -> Tensor:
     queries = qkv.new_empty(len(qkv), heads.query_heads * heads.head_dim)
     angles = rope.table if rope else None
@@ -79,7 +101,7 @@ def store_kv(
     blocks = triton.cdiv(heads.query_heads + 2 * heads.kv_heads, _BLOCK_HEADS)
     _store_kv[(len(qkv) * blocks,)](
         qkv, queries, pages, paging.table, tokens.rows, tokens.positions, tokens.places,
-        angles, *gains, qkv.stride(0), paging.table.stride(0), positions - 1, eps, offset,
+        angles, *gains, units, qkv.stride(0), paging.table.stride(0), positions - 1, eps, offset,
         heads.query_heads, heads.kv_heads, heads.head_dim, rotated // 2,
         paging.page_size, _BLOCK_HEADS, triton.next_power_of_2(heads.head_dim), **chip.launch,
     )  # fmt: skip

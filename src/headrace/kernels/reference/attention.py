@@ -27,6 +27,7 @@ def store_kv(
     tokens: Tokens,
     rope: Rope | None,
     norms: tuple[Norm, Norm] | None,
+    units: Tensor | None = None,
 ) -> Tensor:
     split = [heads.query_heads, heads.kv_heads, heads.kv_heads]
     queries, keys, values = qkv.unflatten(1, (-1, heads.head_dim)).split(split, 1)
@@ -40,6 +41,10 @@ def store_kv(
     places = tokens.places[real].long()
     page_ids = paging.table[tokens.rows[real].long(), places // paging.page_size].long()
     both = torch.stack([keys[real], values[real]], 1)
+    if units is not None:
+        both = both / units[..., None]
+    if pages.itemsize == 1:  # saturate, where a cast would give NaN
+        both = both.float().clamp(-torch.finfo(pages.dtype).max, torch.finfo(pages.dtype).max)
     pages[page_ids, :, :, places % paging.page_size] = both.to(pages.dtype)
     return queries.flatten(1)
 
@@ -71,6 +76,7 @@ def attend(
     softcap: float | None,
     lse: Tensor | None,
     sinks: Tensor | None = None,
+    units: Tensor | None = None,
 ) -> Tensor:
     grouped = queries.unflatten(1, (heads.kv_heads, -1, heads.head_dim))
     out = torch.zeros_like(grouped)
@@ -80,6 +86,8 @@ def attend(
             places = seen.any(0).nonzero()[:, 0]
             page_ids = paging.table[row, places // paging.page_size].long()
             slots = pages[page_ids, :, :, places % paging.page_size].float()
+            if units is not None:
+                slots = slots * units[..., None]
             keys, values = slots[:, 0], slots[:, -1]
             scores = torch.einsum("thgd,khd->thgk", grouped[indexes].float(), keys) * scale
             if softcap is not None:

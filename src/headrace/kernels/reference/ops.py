@@ -53,7 +53,7 @@ from headrace.kernels.reference.relay import Relay
 
 
 class Ops:
-    """Operations for one model, whose weights and pages have type `dtype`.
+    """Operations for one model, whose weights have type `dtype`, as do its pages by default.
 
     When `deterministic`, a token's results do not depend on what else is in its step.
     """
@@ -100,10 +100,12 @@ class Ops:
             return quantized.QuantizedMatrix(outputs, inputs, gated, coding, self.zeros, self.dtype)
         return dense.DenseMatrix(self.zeros((outputs, inputs), self.dtype), gated)
 
-    def pages(self, heads: Heads, count: int, page_size: int) -> Tensor:
+    def pages(
+        self, heads: Heads, count: int, page_size: int, dtype: torch.dtype | None = None
+    ) -> Tensor:
         """One layer's pool: [count, halves, kv heads, ...]. The rest of the layout is private."""
         shape = count, heads.halves, heads.kv_heads, page_size, heads.head_dim
-        return self.zeros(shape, self.dtype)
+        return self.zeros(shape, dtype or self.dtype)
 
     # Recording
 
@@ -248,13 +250,16 @@ class Ops:
         tokens: Tokens,
         rope: Rope | None = None,
         norms: tuple[Norm, Norm] | None = None,
+        units: Tensor | None = None,
     ) -> Tensor:
         """Norm and rotate queries and keys by head, and write keys and values to their slots.
 
         `qkv` holds a token's query, key and value heads in that order, and may be overwritten.
         Returns the queries, perhaps as a view of it. With no KV heads, the pages are left alone.
+        Pages of eight bits may have `units`, float32 [2, kv heads]: what a stored 1 stands for
+        among each head's keys, and among its values. `attend` must then get the same.
         """
-        return attention.store_kv(qkv, heads, pages, paging, tokens, rope, norms)
+        return attention.store_kv(qkv, heads, pages, paging, tokens, rope, norms, units)
 
     def attend(
         self,
@@ -267,6 +272,7 @@ class Ops:
         softcap: float | None = None,
         lse: Tensor | None = None,
         sinks: Tensor | None = None,
+        units: Tensor | None = None,
     ) -> Tensor:
         """Softmax attention over the keys that each token sees. Padding gives anything.
 
@@ -274,7 +280,8 @@ class Ops:
         receives the log-sum-exp of the scores, with which partial results can be merged.
         `sinks` holds for each query head the score of a key without a value, which `lse` omits.
         """
-        return attention.attend(queries, heads, pages, paging, tokens, scale, softcap, lse, sinks)
+        place = heads, pages, paging, tokens
+        return attention.attend(queries, *place, scale, softcap, lse, sinks, units)
 
     def attend_dual_chunks(
         self, queries: Tensor, heads: Heads, chunks: DualChunks, tokens: Tokens, attend: Attend

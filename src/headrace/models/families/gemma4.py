@@ -130,6 +130,8 @@ class Gemma4Attention:
         self.group = KVGroup(1, **vars(self.heads), all_kv_heads=heads.kv_heads)
         self._made = replace(self.heads, kv_heads=0) if borrows else self.heads
         self._rope = scope.rope(c.rotary(layer))
+        lender = scope.path.replace(f".{layer}.", f".{c.lenders().get(layer, layer)}.")
+        self._units = replace(scope, path=lender).kv_units(keys)
 
         queries, keys = queries.times(size), keys.times(size)
         values = "k_proj" if c.attention_k_eq_v and not c.slides(layer) else "v_proj"
@@ -155,8 +157,9 @@ class Gemma4Attention:
             # Only all heads together can be viewed as rows.
             normalized = ops.normalize(qkv.view(-1, made.head_dim), self._value_norm)
             ops.copy_rows(normalized.view(qkv.shape)[:, -width:], qkv[:, -width:])
-        queries = ops.store_kv(qkv, made, pages, paging, tokens, self._rope, self._norms)
-        return self._output(ops.attend(queries, self.heads, pages, paging, tokens, 1.0), add_to)
+        place, units = (pages, paging, tokens), self._units
+        queries = ops.store_kv(qkv, made, *place, self._rope, self._norms, units if width else None)
+        return self._output(ops.attend(queries, self.heads, *place, 1.0, units=units), add_to)
 
 
 class Gemma4Experts(Experts):

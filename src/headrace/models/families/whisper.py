@@ -86,13 +86,13 @@ class _CrossAttention(Attention):
 
     def hear(self, states: Tensor, pages: Tensor, paging: Paging, tokens: Tokens) -> None:
         qkv = self.ops.linear(states, self.qkv.matrix, bias=self.qkv.bias)
-        self.ops.store_kv(qkv, self.heads, pages, paging, tokens)
+        self.ops.store_kv(qkv, self.heads, pages, paging, tokens, units=self.units)
 
     def __call__(  # type: ignore[override]
         self, x: Tensor, norm: Norm, pages: Tensor, paging: Paging, tokens: _Sights, add_to: Tensor
     ) -> Tensor:
-        queries = self.queries(x, norm)
-        mixed = self.ops.attend(queries, self.heads, pages, paging, tokens.clip, self.scale)
+        place = self.heads, pages, paging, tokens.clip
+        mixed = self.ops.attend(self.queries(x, norm), *place, self.scale, units=self.units)
         return self.output(mixed, add_to)
 
 

@@ -36,15 +36,16 @@ def coding_at_load(
     quantization: str | None, torchao_config: str | None, stored: Scheme | None
 ) -> Coding | None:
     """A checkpoint that is quantized already stays as it is; the options may only describe it."""
-    if torchao_config and (quantization or stored):
+    typical = stored and stored.typical
+    if torchao_config and (quantization or typical):
         raise LaunchError(
             "--torchao-config needs an unquantized checkpoint, and no --quantization."
         )
     if torchao_config:
         return _torchao(torchao_config)
-    if quantization is None:
+    if quantization is None or (stored and quantization == stored.method and not typical):
         return None
-    if stored is None:
+    if stored is None or typical is None:
         if quantization not in _AT_LOAD:
             raise LaunchError(
                 f"--quantization {quantization} needs a checkpoint in that format. "
@@ -52,10 +53,10 @@ def coding_at_load(
             )
         return _AT_LOAD[quantization]
     asked = _AT_LOAD.get(quantization)
-    same_kind = asked is None or asked.kind == stored.typical.kind
+    same_kind = asked is None or asked.kind == typical.kind
     if stored.method not in _METHODS.get(quantization, (quantization,)) or not same_kind:
         raise LaunchError(
-            f"This checkpoint is quantized with {stored.method} ({stored.typical.kind}). "
+            f"This checkpoint is quantized with {stored.method} ({typical.kind}). "
             f"Remove --quantization {quantization}."
         )
     return None

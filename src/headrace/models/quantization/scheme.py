@@ -24,7 +24,9 @@ _FP8_BLOCKS = Coding("fp8", 128, rounds_inputs=True)
 @dataclass(frozen=True)
 class Scheme:
     method: str
-    typical: Coding  # for estimates and random weights, where there are no tensors to look at
+    # For estimates and random weights, where there are no tensors to look at. None if the
+    # checkpoint only has scales for its KV cache.
+    typical: Coding | None
     blocks: tuple[tuple[int, int], ...] = ()  # the rows and inputs that may share a scale
     rounded: tuple[Kind, ...] = ()  # the kinds of weights whose inputs are rounded alike
     narrow: bool = False  # integers of 4 bits each fill a byte
@@ -96,7 +98,9 @@ class _CompressedTensors(Struct):
     format: Literal[
         "dense", "float-quantized", "int-quantized", "naive-quantized", "pack-quantized",
         "mixed-precision", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized",
+        "fakequant",
     ] = "dense"  # fmt: skip
+    kv_cache_scheme: dict[str, Any] | None = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
 
@@ -108,6 +112,8 @@ class _CompressedTensors(Struct):
         groups = [
             (g.weights, g.input_activations) for g in self.config_groups.values() if g.weights
         ]
+        if not groups and self.kv_cache_scheme:
+            return Scheme(method, None)
         if not groups:
             raise ValueError("none of its config_groups quantizes weights")
         rounded = tuple(

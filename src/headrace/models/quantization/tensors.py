@@ -8,6 +8,7 @@ from torch import Tensor
 
 from headrace.core.errors import LaunchError
 from headrace.kernels.coding import Coded
+from headrace.layers.codings import KvScales
 from headrace.models.quantization.layouts import Reader, find_readers
 from headrace.models.quantization.scheme import Scheme
 from headrace.models.quantization.shards import Shards
@@ -17,6 +18,8 @@ _CALIBRATION = re.compile(
     r"\.(input_(scale|scale_ub|zero_point|global_scale)|activation_scale|output_scale"
     r"|(q|k|v|kv|prob)_(scale|zero_point))$"
 )
+# As compressed-tensors, ModelOpt and AutoFP8 spell it: the attention layer, and what it scales.
+_KV_SCALE = re.compile(r"(.*?\.)(?:(?:\w+_proj\.)?(k|v|kv)_scale|([kv])_proj\.output_scale)")
 
 
 class QuantizedTensors:
@@ -47,6 +50,20 @@ class QuantizedTensors:
             range(n)[s] for n, s in zip(reader.shape, (*index, slice(None)), strict=False)
         )
         return reader.read(rows).columns(columns)
+
+    def kv_scales(self) -> dict[str, KvScales]:
+        """By the name of the attention layer, which ends in a dot."""
+        found: dict[str, dict[str, tuple[float, ...]]] = {}
+        for match in filter(None, map(_KV_SCALE.fullmatch, self._shards.shapes)):
+            scales = self._shards.small(match[0]).float().flatten()
+            if not (scales.isfinite() & (scales > 0)).all():
+                raise LaunchError(f"{match[0]} must be positive. Calibrate the model again.")
+            halves = found.setdefault(match[1], {})
+            halves |= dict.fromkeys(match[2] or match[3], tuple(scales.tolist()))
+        self.release()
+        if lacking := [layer for layer, halves in found.items() if len(halves) < 2]:
+            raise LaunchError(f"The checkpoint has only one of {lacking[0]}k_scale and v_scale.")
+        return {layer: (halves["k"], halves["v"]) for layer, halves in found.items()}
 
     def release(self) -> None:
         self._shards.release()

@@ -32,7 +32,8 @@ class Attention:
         self._programs = chip.multiprocessors
 
     def handles(self, problem: Problem) -> bool:
-        return problem.softcap is None and problem.paging.page_size % _BOX_KEYS == 0
+        alike = problem.pages.dtype == problem.queries.dtype
+        return alike and problem.softcap is None and problem.paging.page_size % _BOX_KEYS == 0
 
     def __call__(self, problem: Problem) -> None:
         paging, tokens = problem.paging, problem.tokens
