@@ -36,7 +36,7 @@ def coding_at_load(
     quantization: str | None, torchao_config: str | None, stored: Scheme | None
 ) -> Coding | None:
     """A checkpoint that is quantized already stays as it is; the options may only describe it."""
-    typical = stored and stored.typical
+    typical = stored.typical if stored else None
     if torchao_config and (quantization or typical):
         raise LaunchError(
             "--torchao-config needs an unquantized checkpoint, and no --quantization."
