@@ -18,7 +18,16 @@ from tokenizers import Tokenizer
 
 from headrace.models import open_checkpoint
 from tests.models.driver import load, logprobs
-from tests.quantization.writers import awq, calibrated_kv, compressed_tensors, convert, fp8, gptq
+from tests.quantization.writers import (
+    awq,
+    calibrated_kv,
+    compressed_tensors,
+    convert,
+    fp8,
+    gptq,
+    modelopt_nvfp4,
+    w4afp8,
+)
 
 TOPICS, TOKENS = ("assignment", "comparisons", "import", "types"), 512
 OTHER_TOPICS = ("calls", "execmodel", "formatstrings", "specialnames")
@@ -26,6 +35,7 @@ KV = {"kv-e4m3": torch.float8_e4m3fn, "kv-e5m2": torch.float8_e5m2}
 KV |= {"kv-e4m3-scaled": torch.float8_e4m3fn}
 AT_LOAD = ("fp8", "w8a8_int8", "int4")
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 # Groups of 64, because 128 does not divide the widths of SmolLM2.
 WRITTEN = {
     "fp8-tensor": lambda: compressed_tensors("FP8"),
@@ -34,9 +44,14 @@ WRITTEN = {
     "w8a8": lambda: compressed_tensors("W8A8"),
     "w8a16": lambda: compressed_tensors("W8A16", group_size=64),
     "w4a16": lambda: compressed_tensors("W4A16", group_size=64),
+    "w4a16-zeros": lambda: compressed_tensors("W4A16_ASYM", group_size=64),
     "w4a8": lambda: compressed_tensors("W4AFP8", group_size=64),
     "awq": lambda: awq(64),
     "gptq": lambda: gptq(4, 64, sym=True, desc_act=True),
+    "gptq-8": lambda: gptq(8, 64, sym=True),
+    "mxfp8": lambda: compressed_tensors("MXFP8"),
+    "modelopt-nvfp4": lambda: (modelopt_nvfp4, MODELOPT),
+    "w4afp8": lambda: (w4afp8, {"quant_method": "w4afp8"}),
     "nvfp4": lambda: compressed_tensors("NVFP4"),
     "mxfp4": lambda: compressed_tensors("MXFP4"),
 }

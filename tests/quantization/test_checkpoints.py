@@ -76,6 +76,7 @@ def test_a_format_matches_its_dequantized_twin_whole_and_divided(llama, tmp_path
         ("deepseek_v3", "fp8 by block"),
         ("mixtral", "awq"),
         ("phi3", "awq"),
+        ("phi3", "fp8 by tensor"),
     ],
 )
 def test_experts_latents_and_fused_tensors_match_transformers(tmp_path, family, name):

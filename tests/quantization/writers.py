@@ -166,7 +166,10 @@ def modelopt_nvfp4(weight):
 
 
 def w4afp8(weight):
-    codes, _, scales, meant = _unsigned(weight, 4, 128, symmetric=True)
+    inputs = weight.shape[1]
+    padded = torch.nn.functional.pad(weight, (0, -inputs % 128))
+    codes, _, scales, meant = _unsigned(padded, 4, 128, symmetric=True)
+    codes, meant = codes[:, :inputs], meant[:, :inputs]
     return {
         "weight": _nibbles(codes.long() - 8).view(torch.int8),
         "weight_scale_inv": scales,

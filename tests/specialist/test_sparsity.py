@@ -99,6 +99,7 @@ def test_the_file_has_a_version_and_one_without_is_read_as_sglangs(tiny_model, c
         ("", {"ds_channel_config_path": None}, "needs --ds-channel-config-path"),
         ("", {"ds_heavy_channel_num": 33}, "at most a head's 32"),
         ("", {"speculative_algorithm": "NGRAM"}, "combined with --speculative-algorithm"),
+        ("", {"kv_cache_dtype": "fp8_e4m3"}, "combined with --kv-cache-dtype"),
     ],
 )
 def test_bad_files_and_flags_are_refused(tiny_model, tmp_path, text, changes, words):

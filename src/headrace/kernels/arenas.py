@@ -76,11 +76,13 @@ class ReleasableArena:
         self.released = True
         for region in self._regions:
             region.unmap()
+        self._empty_cache()
 
     def resume(self) -> None:
         """If the memory is not there, it raises and stays released."""
         if not self.released:
             return
+        self._empty_cache()
         try:
             for region in self._regions:
                 region.map()
@@ -97,6 +99,11 @@ class ReleasableArena:
     def _wait(self) -> None:
         if self._device.type != "cpu":
             torch.cuda.synchronize(self._device)
+
+    def _empty_cache(self) -> None:
+        """Torch keeps what it has freed, such as an update's tensors, from every other user."""
+        if self._device.type != "cpu":
+            torch.cuda.empty_cache()
 
 
 def _holds_values(cells: Tensor) -> bool:

@@ -114,7 +114,9 @@ class Attention:
         lse: Tensor | None,
     ) -> Tensor:
         place = heads, pages, paging, tokens
-        return self.ops.attend(queries, *place, self.scale, self.softcap, lse, self.sinks, self.units)
+        return self.ops.attend(
+            queries, *place, self.scale, self.softcap, lse, self.sinks, self.units
+        )
 
     def remember(
         self, x: Tensor, norm: Norm | None, pages: Tensor, paging: Paging, tokens: Tokens

@@ -1,5 +1,8 @@
 """A process group that a trainer leads, apart from the mesh."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, cast
 
@@ -7,6 +10,8 @@ import torch
 from torch import Tensor, distributed
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.distributed import distributed_c10d
+
+_BLOCKING = "TORCH_NCCL_BLOCKING_WAIT"
 
 
 class TrainerGroup:
@@ -27,15 +32,16 @@ class TrainerGroup:
         # Trainers make their end with this private function, since the public ones know only one
         # world. Both ends must use the same keys in the store.
         self._group: Any
-        self._group, _ = distributed_c10d._new_process_group_helper(
-            size,
-            rank,
-            [],
-            distributed.Backend(backend),
-            PrefixStore(name, store),
-            group_name=cast(Any, name),
-            timeout=timeout,
-        )
+        with _no_watchdog():
+            self._group, _ = distributed_c10d._new_process_group_helper(
+                size,
+                rank,
+                [],
+                distributed.Backend(backend),
+                PrefixStore(name, store),
+                group_name=cast(Any, name),
+                timeout=timeout,
+            )
         distributed_c10d._world.pg_group_ranks[self._group] = {n: n for n in range(size)}
 
     def receive(self, tensors: list[Tensor]) -> None:
@@ -47,3 +53,17 @@ class TrainerGroup:
 
     def close(self) -> None:
         distributed.destroy_process_group(self._group)
+
+
+@contextmanager
+def _no_watchdog() -> Iterator[None]:
+    """An NCCL group made here raises when its peer is lost. Others end the whole process."""
+    before = os.environ.get(_BLOCKING)
+    os.environ[_BLOCKING] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_BLOCKING]
+        else:
+            os.environ[_BLOCKING] = before

@@ -193,8 +193,6 @@ class Keeper:
         with self._together():
             for tag in tags:
                 self._arenas[tag].release()
-            if self._model.ops.device.type != "cpu":
-                torch.cuda.empty_cache()
 
     def _resume(self, tags: list[str]) -> None:
         with self._together():
