@@ -13,7 +13,7 @@ from tests.drafting.drafts import speculating
 from tests.drafting.test_heads import SHAPES, VARIED, VOCAB, passes_of
 from tests.harness import Harness, random_prompts, request
 from tests.models.driver import edit_config, edit_tensors
-from tests.ranks.teams import PP, TP, team
+from tests.ranks.teams import PP, TBO, TP, team
 from tests.tiny import HYBRIDS, tiny_checkpoint
 
 HIDDEN = 128
@@ -112,7 +112,7 @@ def test_drafts_save_steps_and_change_no_token(deepseek):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [TP, PP], ids=["tp", "pp"])
+@pytest.mark.parametrize("layout", [TP, PP, TBO], ids=["tp", "pp", "attn-dp"])
 def test_several_ranks_draft_as_one_does(deepseek, layout):
     options = speculating("NEXTN", None, SHAPES["tree"]) | {"disable_overlap_schedule": True}
     with Harness(deepseek.folder, **options) as engine:
