@@ -18,8 +18,10 @@ from tests.engine.test_fallback import MODELS as FALLBACKS
 from tests.harness import Harness, random_prompts
 from tests.media import tiny_media
 from tests.media.inline import Inline
+from tests.media.test_originals import as_parts, contents
 from tests.media.test_seers import conversations, reference_inputs
 from tests.media.test_whisper import START
+from tests.media.tiny_originals import ORIGINALS, tiny_original
 from tests.pooling.checkpoints import save_model, save_modules
 from tests.pooling.test_vectors import pool
 from tests.tiny import FAMILIES, HYBRIDS, reference_model, tiny_checkpoint
@@ -82,8 +84,15 @@ def assert_scores(answers, logits_of, models):
     assert_errs_no_more(ours, theirs, exact)
 
 
+def cold_and_warm(engine, jobs):
+    scored = {"new_tokens": 24, "logprobs": Logprobs(top=TOP)}
+    cold, warm = (engine.run([engine.request(**job, **scored) for job in jobs]) for _ in range(2))
+    assert warm[0].cached_tokens
+    return cold + warm
+
+
 def with_rounded(model, folder):
-    return model, type(model).from_pretrained(folder, dtype=torch.bfloat16)
+    return model, tiny_media.as_published(type(model).from_pretrained(folder, dtype=torch.bfloat16))
 
 
 @pytest.mark.parametrize("name", DECODERS)
@@ -109,13 +118,7 @@ def test_families_that_see_or_hear(tmp_path, family, hearing):
     model, processor = tiny_media.tiny_seer(tmp_path, family)
     cases = [case for case in conversations(family) if case[1]]
     with Inline(tmp_path, **hearing) as engine:
-        scored = Logprobs(top=TOP)
-        cold, warm = (
-            engine.run([engine.request(parts, 24, logprobs=scored) for parts, _ in cases])
-            for _ in range(2)
-        )
-    assert warm[0].cached_tokens
-    answers = cold + warm
+        answers = cold_and_warm(engine, [{"prompt": parts} for parts, _ in cases])
 
     def logits_of(model, index):
         inputs = reference_inputs(processor, *cases[index % len(cases)]).to(model.dtype)
@@ -124,18 +127,25 @@ def test_families_that_see_or_hear(tmp_path, family, hearing):
     assert_scores(answers, logits_of, with_rounded(model, tmp_path))
 
 
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_original_layouts(tmp_path, name, hearing):
+    """A plain forward pass stands in for Transformers."""
+    plain, cases = tiny_original(tmp_path, name), list(contents(name))
+    with Inline(tmp_path / "model", **hearing) as engine:
+        answers = cold_and_warm(engine, [{"prompt": as_parts(content)} for content in cases])
+
+    def logits_of(dtype, index):
+        return plain.run(cases[index % len(cases)], answers[index].tokens, dtype)[1][None]
+
+    assert_scores(answers, logits_of, (torch.float32, torch.bfloat16))
+
+
 def test_whisper(tmp_path, hearing):
     model, processor = tiny_media.tiny_whisper(tmp_path)
     clips = [tiny_media.noise(seed, 0.3 * seed) for seed in (1, 2, 3)]
     heard = [[Attachment("audio", tiny_media.recording(clip), "audio_data")] for clip in clips]
     with Inline(tmp_path, **hearing) as engine:
-        scored = Logprobs(top=TOP)
-        cold, warm = (
-            engine.run([engine.request(START, 24, attachments=x, logprobs=scored) for x in heard])
-            for _ in range(2)
-        )
-    assert warm[0].cached_tokens
-    answers = cold + warm
+        answers = cold_and_warm(engine, [{"prompt": START, "attachments": x} for x in heard])
 
     def logits_of(model, index):
         inputs = processor(clips[index % 3], sampling_rate=tiny_media.RATE, return_tensors="pt")

@@ -18,6 +18,7 @@ from tests.pairs import all_pairs
 from tests.tiny import (
     END_ID,
     FAMILIES,
+    HYBRIDS,
     VOCAB_SIZE,
     is_greedy,
     reference_logprobs,
@@ -147,7 +148,7 @@ def test_a_request_that_yields_nan_fails_alone_and_its_pages_harm_nobody(kind, t
         assert all(map(is_greedy, [model] * 3, PROMPTS[1:4], [a.tokens for a in others]))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + HYBRIDS)
 def test_every_family_scores_like_transformers_cold_and_cached(tmp_path, family):
     model = tiny_checkpoint(tmp_path, family)
     prompts = random_prompts([5, 40, 61], shared=64)
@@ -189,3 +190,10 @@ def test_a_window_lets_a_request_outgrow_the_pool_and_the_api_is_told(tmp_path):
     assert is_greedy(model, prompt, answer.tokens)
     ready = engine.assembly.ready
     assert (ready.pool_tokens, ready.load.pool_tokens) == (ready.context_tokens, 128)
+
+
+def test_a_pool_that_is_smaller_than_the_window_serves_what_fits_in_it(tmp_path):
+    model, [prompt] = tiny_checkpoint(tmp_path, "mistral", sliding_window=512), random_prompts([90])
+    with Harness(model, max_total_tokens=128) as engine:
+        [answer] = engine.generate([prompt], 8)
+    assert len(answer.tokens) == 8 and is_greedy(model, prompt, answer.tokens)

@@ -64,7 +64,8 @@ def reference_inputs(processor, parts, media):
 
 
 def check(model, inputs, request, answer):
-    assert request.tokens.tolist() == inputs["input_ids"][0].tolist()
+    apart = sum(len(each.places) for each in request.media) * ("cross_attention_mask" in inputs)
+    assert request.tokens[apart:].tolist() == inputs["input_ids"][0].tolist()
     assert_greedy(answer, reference_logprobs(model, inputs, answer.tokens))
 
 

@@ -107,6 +107,14 @@ CONFIGS = {
         | {"image_token_embed_dim": 8},
     ),
     "deepseek_vl": _plain("llama"),
+    "mllama": {
+        # Its image token is the first of eight that only the embedding has.
+        "text_config": _TEXT
+        | {"vocab_size": IMAGE, "num_hidden_layers": 4, "cross_attention_layers": [1, 3]},
+        "vision_config": {"hidden_size": 32, "intermediate_size": 32, "attention_heads": 2}
+        | {"num_hidden_layers": 2, "num_global_layers": 1, "image_size": 16, "patch_size": 4}
+        | {"intermediate_layers_indices": [0], "vision_output_dim": 64},
+    },
     "phi4_multimodal": _TEXT
     | {
         "max_position_embeddings": 2048,
@@ -163,6 +171,12 @@ def _processor(family, tokenizer):
         case "janus":
             given |= {"num_image_tokens": 64, "use_default_system_prompt": True}
             return hf.JanusProcessor(hf.JanusImageProcessor(**_SQUARE), **given)
+        case "mllama":
+            tokenizer.bos_token = "<|endoftext|>"
+            given["chat_template"] = "{{ bos_token }}" + given["chat_template"]
+            return hf.MllamaProcessor(
+                hf.MllamaImageProcessor(size={"height": 16, "width": 16}), **given
+            )
         case "deepseek_vl":
             images = hf.DeepseekVLImageProcessor(**_SQUARE)
             return hf.DeepseekVLProcessor(images, num_image_tokens=64, **given)
@@ -200,7 +214,22 @@ def tiny_seer(folder, family):
     (made := _processor(family, tokenizer)).save_pretrained(folder)
     processor = hf.AutoProcessor.from_pretrained(folder)
     processor.chat_template = made.chat_template  # Phi's is not read back
-    return model, processor
+    return as_published(model), processor
+
+
+def as_published(model):
+    """Meta's Mllama shows a token no image that comes after it. That of Transformers does."""
+
+    def blind(block, _, given):
+        block.seeing = given["full_text_row_masked_out_mask"][:, 0]
+
+    for block in model.modules():
+        if hasattr(block, "cross_attn_attn_gate"):
+            block.register_forward_pre_hook(blind, with_kwargs=True)
+            block.cross_attn.register_forward_hook(
+                lambda _, __, output, block=block: (output[0] * block.seeing, *output[1:])
+            )
+    return model
 
 
 def with_phi_adapters(folder):
@@ -259,6 +288,8 @@ def continued(inputs, generated):
     for name, value in (("attention_mask", 1), ("token_type_ids", 0), ("mm_token_type_ids", 0)):
         if name in inputs:
             inputs[name] = torch.cat([inputs[name], torch.full_like(more, value)], 1)
+    if (mask := inputs.get("cross_attention_mask")) is not None:
+        inputs["cross_attention_mask"] = torch.cat([mask, *[mask[:, -1:]] * more.shape[1]], 1)
     return inputs
 
 

@@ -5,7 +5,12 @@ from functools import partial
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, Gemma3ForConditionalGeneration
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    Gemma3ForConditionalGeneration,
+)
 
 from headrace.core.capacity import KVGroup
 from headrace.core.errors import LaunchError
@@ -78,7 +83,9 @@ def test_half_precision_errs_no_more_than_transformers(tmp_path, family, dtype):
     assert 0 < ours < 1.5 * theirs
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "name", [n for n, a in ARCHITECTURES.items() if a.model_type in CONFIG_MAPPING]
+)
 @pytest.mark.parametrize("fields", [{}, WINDOWED], ids=["bare", "windowed"])
 def test_defaults_are_those_of_transformers(name, fields):
     model_type = ARCHITECTURES[name].model_type

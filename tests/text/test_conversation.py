@@ -51,6 +51,7 @@ PROMPTS = {
     "llama-2": "<s>[INST] <<SYS>>\nS\n<</SYS>>\n\nU [/INST] A </s><s>[INST] V [/INST]",
     "llama-3": f"<s>{_llama_3('system')}S<|eot_id|>{_llama_3('user')}U<|eot_id|>"
     f"{_llama_3('assistant')}A<|eot_id|>{_llama_3('user')}V<|eot_id|>{_llama_3('assistant')}",
+    "deepseek-vl2": "<s>S\n\n<|User|>: U\n\n<|Assistant|>: A</s><|User|>: V\n\n<|Assistant|>:",
     "mistral": "<s>[INST] S\n\nU [/INST] A</s>[INST] V [/INST]",
     "vicuna_v1.1": "<s>S USER: U ASSISTANT: A</s>USER: V ASSISTANT:",
 }

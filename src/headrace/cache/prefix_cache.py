@@ -76,6 +76,7 @@ class PrefixCache:
             (self.pools[group].size - behind - 1) * size - margin
             for group, behind in self.windows.items()
             if group not in self._sparse_groups
+            and self.pools[group].size * size - margin < self.pool_tokens  # or any request fits
         ]
         return min([self.pool_tokens, *limits])
 

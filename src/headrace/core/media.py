@@ -25,8 +25,10 @@ class Family:
     sections: tuple[int, ...] = ()  # how many pairs each gets, unless `mrope_section` says
     bidirectional: bool = False  # an image's tokens see one another
     transcribes: bool = False  # every prompt begins with one clip, which has no placeholder
-    # A kind is processed otherwise when the request holds, beside the item itself, one of another.
-    varies: tuple[Kind, Kind] | None = None
+    apart: bool = False  # images' tokens come before the prompt, in which placeholders mark them
+    template: str | None = None  # a built-in chat template, for a checkpoint that has none
+    # A kind is processed otherwise when the request holds, beside the item, so many of another.
+    varies: tuple[Kind, Kind, int] | None = None
     # Folders of the checkpoint with LoRA adapters. A request takes the first whose kind it holds.
     adapters: tuple[tuple[Kind, str], ...] = ()
 
@@ -42,7 +44,7 @@ FAMILIES = {
     "idefics3": Family(),
     "smolvlm": Family(_MOVING),
     "llava": Family(),
-    "llava_onevision": Family(_MOVING, varies=("image", "image")),
+    "llava_onevision": Family(_MOVING, varies=("image", "image", 1)),
     "qwen2_vl": _QWEN2,
     "qwen2_5_vl": _QWEN2,
     "qwen3_vl": _QWEN3,
@@ -51,12 +53,20 @@ FAMILIES = {
     "qwen3_5_moe": replace(_QWEN3, language="qwen3_5_moe_text", sections=(11, 11, 10)),
     "gemma3": Family(language="gemma3_text", bidirectional=True),
     "internvl": Family(_MOVING),
+    "internvl_chat": Family(_MOVING, frame="{}\n"),
     "janus": Family(),
     "deepseek_vl": Family(),
+    "deepseek_vl_v2": Family(
+        language="deepseek_vl_v2",
+        frame="{}\n",
+        template="deepseek-vl2",
+        varies=("image", "image", 2),
+    ),
+    "mllama": Family(language="mllama_text_model", apart=True),
     "phi4_multimodal": Family(
         ("image", "audio"),
         "phi3",
-        varies=("audio", "image"),
+        varies=("audio", "image", 1),
         adapters=(("image", "vision-lora"), ("audio", "speech-lora")),
     ),
     "whisper": Family(("audio",), "whisper", transcribes=True),
@@ -65,6 +75,12 @@ FAMILIES = {
 
 def family_of(config: Mapping[str, Any]) -> Family | None:
     return FAMILIES.get(str(config.get("model_type")))
+
+
+def language_fields(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The part of a configuration that describes the language model inside another, if any."""
+    names = "text_config", "llm_config", "language_config"
+    return next(filter(None, map(config.get, names)), {})
 
 
 def why_text_only(args: ServerArgs, family: Family | None, pools: bool = False) -> str | None:

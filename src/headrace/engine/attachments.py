@@ -166,7 +166,10 @@ def _seen(task: asyncio.Task[Any]) -> None:
 
 
 def _varies(family: Family, each: Attachment, given: list[Attachment]) -> bool:
-    return any((each.kind, other.kind) == family.varies for other in given if other is not each)
+    if family.varies is None:
+        return False
+    kind, company, least = family.varies
+    return each.kind == kind and sum(x.kind == company for x in given if x is not each) >= least
 
 
 def _digest(context: object, data: bytes) -> bytes:

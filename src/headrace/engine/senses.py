@@ -10,6 +10,7 @@ from headrace.core.options import ServerArgs
 from headrace.models import Checkpoint, Decoder
 from headrace.runner.axes import Axes, axis_of_pairs
 from headrace.runner.encodings import Encodings
+from headrace.runner.sights import Sights
 from headrace.runner.spans import Spans
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class Senses:
         self._model, self._levels = model, 1
         self._encodings: Encodings | None = None
         self._axes: list[int] | None = None
+        self._apart = False
         fields = checkpoint.repository.read_json("config.json")
         family, ops, mesh = family_of(fields), model.ops, model.mesh
         reason = why_text_only(args, family, checkpoint.pooling is not None)
@@ -49,7 +51,7 @@ class Senses:
             if family is not None and mesh.rank == 0:
                 log.warning("Media will be refused: %s", reason)
             return
-        self.takes_media = True
+        self.takes_media, self._apart = True, family.apart
         if family.axes is not None:
             self._levels += len(fields["vision_config"].get("deepstack_visual_indexes", ()))
             if any(group.window for group in model.kv_groups):
@@ -73,5 +75,7 @@ class Senses:
 
     def spans(self, capacity: Capacity) -> Spans:
         model = self._model
+        if self._apart:
+            return Spans(model, self._levels, self._encodings, Sights(model.ops, capacity))
         axes = Axes(model.ops, capacity, self._rope.table, self._axes) if self._axes else None
         return Spans(model, self._levels, self._encodings, axes)

@@ -9,7 +9,7 @@ from headrace.core.capacity import KVGroup
 from headrace.kernels.operands import Heads, Norm, Paging, Tokens
 from headrace.layers.linear import ColumnLinear, RowLinear, interleaved
 from headrace.layers.rope import Rotary
-from headrace.layers.sharding import share_heads
+from headrace.layers.sharding import Share, share_heads
 from headrace.layers.weights import Scope, Weight
 
 # How a layer's queries meet its pages, once the step's keys are in them.
@@ -26,6 +26,7 @@ class Attention:
     """`names` are those of the query, key, value and output projections.
 
     With `output_gate`, each head's query is followed by as many gates for what the head yields.
+    With `grouped`, one tensor holds for each KV head its queries, its key and its value.
     With `paired`, RoPE turns neighbouring channels together; they are moved apart on loading.
     `Ops.attend` explains `sinks`, and `Ops.temper` the interval and strength of `tempering`.
     """
@@ -40,6 +41,7 @@ class Attention:
         norms: tuple[Norm, Norm] | None = None,
         scale: float | None = None,
         softcap: float | None = None,
+        grouped: bool = False,
         paired: bool = False,
         sinks: bool = False,
         tempering: tuple[int, float] | None = None,
@@ -65,9 +67,11 @@ class Attention:
         if sinks:
             self.sinks = self.ops.zeros((len(queries.own),), self.ops.activations)
             scope.declare(Weight("sinks", (queries,), self.sinks))
-        query_heads = queries
+        query_heads, kv_heads = queries, keys
         queries, keys = queries.times(heads.head_dim), keys.times(heads.head_dim)
         projections = list(zip(names[:3], (queries, keys, keys), strict=True))
+        if grouped:
+            projections = _grouped(names[0], heads, query_heads, kv_heads)
         self.gates = None
         if output_gate:
             projections[:1], gates = interleaved(names[0], query_heads, [heads.head_dim] * 2)
@@ -78,7 +82,7 @@ class Attention:
             hidden_size,
             projections,
             bias=qkv_bias,
-            placed=output_gate,
+            placed=output_gate or grouped,
             paired=dict.fromkeys(names[:2], (heads.head_dim, turned)) if turned else None,
             transposed=transposed,
         )
@@ -124,3 +128,12 @@ class Attention:
         """Write the tokens' keys and values, and return their queries."""
         qkv, place = self.qkv(x, norm), (self.heads, pages, paging, tokens)
         return self.ops.store_kv(qkv, *place, self.rope, self.norms, self.units)
+
+
+def _grouped(name: str, heads: Heads, queries: Share, keys: Share) -> list[tuple[str, Share]]:
+    """The placed rows of this rank's query heads, then of its keys, then of its values."""
+    size, each = heads.head_dim, heads.query_heads // heads.kv_heads
+    slots = [head + 2 * (head // each) for head in queries.own]
+    slots += [head * (each + 2) + each + half for half in (0, 1) for head in keys.own]
+    total = (heads.query_heads + 2 * heads.kv_heads) * size
+    return [(name, Share(total, range(slot * size, (slot + 1) * size))) for slot in slots]

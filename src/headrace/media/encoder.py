@@ -1,6 +1,7 @@
 """A checkpoint's vision and audio encoders: Transformers' own modules, without the decoder."""
 
 import inspect
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,7 +11,10 @@ from torch import Tensor
 from headrace.core.errors import LaunchError
 from headrace.core.request import Kind
 from headrace.media.messages import is_signal
+from headrace.media.originals import Original, original_of
 from headrace.models import Checkpoint
+from headrace.models.formats import open_tensors
+from headrace.models.wrapped import unwrapped_name
 
 # The language model under each family's names for it, and Janus's image generator.
 _NOT_ENCODERS = (
@@ -22,22 +26,32 @@ _NOT_ENCODERS = (
 
 class Encoder:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
+        self.device, self._dtype = device, dtype
         if device.type == "cuda" and dtype == torch.float32:
             torch.backends.cudnn.allow_tf32 = False  # or its convolutions would keep only 10 bits
-        self._model = _load(checkpoint, dtype).model.to(device)
+        fields = checkpoint.repository.read_json("config.json")
+        self._model_type, self._original = fields["model_type"], original_of(fields)
+        if self._original is None:
+            self._model = _load(checkpoint, dtype).model.to(device)
+        else:
+            self._model = _load_original(self._original, checkpoint, dtype, device)
 
     @torch.inference_mode()
     def __call__(self, kind: Kind, inputs: dict[str, Tensor]) -> Tensor:
         """[tokens, hidden size]. With deepstack, what each early layer adds follows in a row."""
         model = self._model
         inputs = {
-            name: tensor.to(self.device, model.dtype if is_signal(name) else None)
+            name: tensor.to(self.device, self._dtype if is_signal(name) else None)
             for name, tensor in inputs.items()
         }
-        if model.config.model_type == "whisper":
+        if self._original is not None:
+            return model(inputs)
+        if self._model_type == "whisper":
             return _rows(model.encoder(inputs["input_features"]).last_hidden_state)
-        if model.config.model_type == "phi4_multimodal":
+        if self._model_type == "mllama":
+            states = model.vision_model(**_taken_by(model.vision_model.forward, inputs))[0]
+            return model.multi_modal_projector(_rows(states)[: int(inputs["count"])])
+        if self._model_type == "phi4_multimodal":
             return _phi(model, kind, inputs)
         method = getattr(model, f"get_{kind}_features", model.get_image_features)
         output = method(**_taken_by(method, inputs), return_dict=True)
@@ -84,12 +98,42 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         transformers.logging.set_verbosity(verbosity)
     unused = (key for key in report["unexpected_keys"] if _is_encoders(key))
     faults = {*report["missing_keys"], *unused, *(key for key, *_ in report["mismatched_keys"])}
-    if faults and not dummy:
+    if not dummy:
+        _refuse(faults)
+    return model
+
+
+def _load_original(
+    original: Original, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
+) -> Any:
+    with torch.device("meta"):
+        model = original.encoder().to(dtype)
+    weights = model.to_empty(device=device).eval().state_dict()
+    if checkpoint.load_format == "dummy":
+        for weight in weights.values():
+            weight.normal_(std=0.02)
+        return model
+    faults = []
+    for file in map(open_tensors, checkpoint.weight_files()):
+        for stored in filter(lambda name: unwrapped_name(name) is None, file.shapes):
+            values = file.read(stored, (slice(None),))
+            assert isinstance(values, Tensor)
+            for name, tensor in original.renamed(stored, values).items():
+                if name in weights and weights[name].shape == tensor.shape:
+                    weights.pop(name).copy_(tensor)
+                else:
+                    faults.append(stored)
+        file.release()
+    _refuse({*faults, *weights})
+    return model
+
+
+def _refuse(faults: Collection[str]) -> None:
+    if faults:
         raise LaunchError(
             f"{len(faults)} tensors of the encoders are missing, unused or of the wrong shape: "
             f"{', '.join(sorted(faults)[:8])}. Download the model again, or --disable-multimodal."
         )
-    return model
 
 
 def _is_encoders(name: str) -> bool:

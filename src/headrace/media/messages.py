@@ -33,7 +33,7 @@ class Item(Struct, frozen=True, kw_only=True):
 
     digest: bytes  # also names its tensors in the file
     text: str  # replaces its placeholder
-    token: int  # within that text, each of these gets an embedding
+    token: int | str  # an id or its spelling; within that text, each of these gets an embedding
     count: int
     grid: tuple[int, int] | None = None  # M-RoPE: the tokens down and across a frame
     frame_gap: float = 1.0  # M-RoPE: the positions from one frame to the next

@@ -5,8 +5,9 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from PIL import Image
 from torch import Tensor
-from transformers import AutoConfig, AutoProcessor
+from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
 from transformers.video_utils import VideoMetadata
 
 from headrace.core.media import FAMILIES
@@ -14,6 +15,7 @@ from headrace.core.mirror import local_folder
 from headrace.core.options import ServerArgs
 from headrace.media import decode
 from headrace.media.messages import Greeting, Item, Task, is_signal
+from headrace.media.originals import Original, original_of
 
 _TEXT_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 _VIDEO_FPS, _VIDEO_FRAMES = 2.0, 32
@@ -26,10 +28,15 @@ def hub_options(args: ServerArgs) -> dict[str, Any]:
 class Processor:
     def __init__(self, args: ServerArgs) -> None:
         path = local_folder(args.model_path, args.download_dir)
+        fields, _ = PreTrainedConfig.get_config_dict(path, **hub_options(args))
+        self._family = family = FAMILIES[fields["model_type"]]
+        self._options = args.mm_process_config or {}
+        self._original = original_of(fields)
+        if self._original is not None:
+            self.greeting = Greeting(self._original.placeholders, "")
+            return
         self._config = AutoConfig.from_pretrained(path, **hub_options(args))
         self._reference = reference = AutoProcessor.from_pretrained(path, **hub_options(args))
-        self._family = family = FAMILIES[self._config.model_type]
-        self._options = args.mm_process_config or {}
         kinds = () if family.transcribes else family.kinds
         preamble = ""
         if getattr(reference, "use_default_system_prompt", False):
@@ -40,7 +47,12 @@ class Processor:
 
     def process(self, task: Task) -> list[Item]:
         """Write the encoder's inputs to the task's file, each under its item's digest."""
-        made = self._clips(task) if self._family.transcribes else [self._placed(task)]
+        if self._family.transcribes:
+            made = self._clips(task)
+        elif self._original is not None:
+            made = [self._cut(self._original, task)]
+        else:
+            made = [self._apart(task) if self._family.apart else self._placed(task)]
         dtype = getattr(torch, task.dtype)
         tensors = {
             f"{item.digest.hex()}.{name}": _compact(name, tensor, dtype)
@@ -50,6 +62,25 @@ class Processor:
         with open(task.path, "wb") as file:
             file.write(safetensors.torch.save(tensors))
         return [item for item, _ in made]
+
+    def _cut(self, original: Original, task: Task) -> tuple[Item, dict[str, Tensor]]:
+        given = self._arguments(task)
+        pictures = given.get("images") or [*map(Image.fromarray, given["videos"][0])]
+        cut = original.cut(task.kind, pictures, task.varied, **given.get("images_kwargs", {}))
+        return Item(
+            digest=task.digest, text=cut.text, token=cut.token, count=cut.tokens
+        ), cut.inputs
+
+    def _apart(self, task: Task) -> tuple[Item, dict[str, Tensor]]:
+        """Mllama's placeholder does not grow. Only the tiles that are not padding count."""
+        given, vision = self._arguments(task), self._config.vision_config
+        process = self._reference.image_processor
+        inputs = dict(process([given["images"]], return_tensors="pt", **given["images_kwargs"]))
+        count = int(inputs.pop("num_tiles")[0][0]) * (
+            (vision.image_size // vision.patch_size) ** 2 + 1
+        )
+        text = self.greeting.placeholders["image"]
+        return Item(digest=task.digest, text=text, token=text, count=count), inputs
 
     def _placed(self, task: Task) -> tuple[Item, dict[str, Tensor]]:
         kind, given = task.kind, self._arguments(task)

@@ -14,6 +14,7 @@ from headrace.layers.batch import Batch
 from headrace.models import Decoder
 from headrace.runner.axes import Axes
 from headrace.runner.encodings import Encodings
+from headrace.runner.sights import Sights
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,14 @@ class Spans:
     model: Decoder
     levels: int = 1  # vectors for each token: its embedding, then what deepstack adds
     encodings: Encodings | None = None
-    axes: Axes | None = None
+    placing: Axes | Sights | None = None  # where media leave the other tokens
 
     def given(
         self, plan: Plan, shape: StepShape, arrivals: Mapping[int, Arrival]
     ) -> tuple[Tensor, Tensor] | None:
         """Indexes into the step's tokens, and vectors for each. A chunk may cut a span."""
-        if self.axes is not None and plan.decoding < len(plan.rows):
-            self.axes.prepare(plan, shape, arrivals)
+        if self.placing is not None:
+            self.placing.prepare(plan, shape, arrivals)
         indexes, parts = [], []
         for index in range(plan.decoding, len(plan.rows)):
             request, start = arrivals[plan.rows[index]].request, int(plan.starts[index])
@@ -53,7 +54,7 @@ class Spans:
         return where, self._gathered(parts, len(where))
 
     def positioned(self, batch: Batch, given: bool) -> Batch:
-        return batch if self.axes is None else self.axes.apply(batch, given)
+        return batch if self.placing is None else self.placing.apply(batch, given)
 
     def _gathered(self, parts: list[Tensor], count: int) -> Tensor:
         ops, mesh = self.model.ops, self.model.mesh

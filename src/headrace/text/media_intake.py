@@ -12,7 +12,7 @@ from headrace.core.arrays import Ints
 from headrace.core.errors import RequestError
 from headrace.core.media import Family
 from headrace.core.request import Kind, Medium
-from headrace.media.messages import Greeting
+from headrace.media.messages import Greeting, Item
 from headrace.media.prepared import Prepared
 from headrace.text.chat import Chat
 from headrace.text.intake import Intake, Job, Order
@@ -66,7 +66,23 @@ class MediaIntake(Intake):
             text = self._preamble + text
             if media:
                 self._refuse_typed_placeholders(prompt)
-        return self._encode(self._grown(text, job) if media else text, job.field, special=special)
+        ids = self._encode(self._grown(text, job) if media else text, job.field, special=special)
+        return self._tokens_of(media) + ids if self._family.apart else ids
+
+    def _token(self, item: Item) -> int:
+        if isinstance(item.token, int):
+            return item.token
+        if (token := self._id_of(item.token)) is None:
+            raise RequestError(f"the tokenizer lacks {item.token}, which media need", status=500)
+        return token
+
+    def _id_of(self, spelling: str) -> int | None:
+        reference = self._tokenizer.reference
+        token = reference.convert_tokens_to_ids(spelling)
+        return None if token == reference.unk_token_id else token
+
+    def _tokens_of(self, media: Sequence[Prepared]) -> list[int]:
+        return [token for each in media for token in [self._token(each.item)] * each.item.count]
 
     def _refuse_typed_placeholders(self, chat: Chat) -> None:
         """Where a template also drops a part, the counts alone would not show the mistake."""
@@ -89,17 +105,15 @@ class MediaIntake(Intake):
         return "".join(pieces)
 
     def _grown_ids(self, ids: list[int], job: Job) -> list[int]:
-        items = [medium.item for medium in job.media]
-        if self._family.transcribes:
-            return [item.token for item in items for _ in range(item.count)] + ids
-        needed = Counter(item.token for item in items for _ in range(item.count))
+        if self._family.transcribes or self._family.apart:
+            return self._tokens_of(job.media) + ids
+        needed = Counter(self._tokens_of(job.media))
         told_apart = len(needed) == len({medium.kind for medium in job.media})
         if told_apart and all(ids.count(token) == count for token, count in needed.items()):
             return ids  # the client has run the processor's text side itself
         if self._family.reframes:
             ids = self._without_video_frames(ids)
-        to_id = self._tokenizer.reference.convert_tokens_to_ids
-        kind_of = {to_id(placeholder): kind for kind, placeholder in self._placeholders.items()}
+        kind_of = {self._id_of(spelling): kind for kind, spelling in self._placeholders.items()}
         media = iter(self._in_order([kind_of[token] for token in ids if token in kind_of], job))
         grown: list[int] = []
         for token in ids:
@@ -134,15 +148,19 @@ class MediaIntake(Intake):
         media, bound = [], dict[str, Any]()
         free = {
             token: np.flatnonzero(tokens == token).astype(np.int32)
-            for token in {each.item.token for each in job.media}
+            for token in {self._token(each.item) for each in job.media}
         }
         for each in job.media:
-            item = each.item
-            places, free[item.token] = np.split(free[item.token], [item.count])
+            item, token = each.item, self._token(each.item)
+            places, free[token] = np.split(free[token], [item.count])
             if len(places) < item.count:
                 raise RequestError(f"{self._limit()}, and media cannot be cut", field=job.field)
             media.append(Medium(each.kind, item.digest, each.path, places))
-        if not self._family.transcribes and any(map(len, free.values())):
+        left = sum(map(len, free.values()))
+        if self._family.apart and left != len(media):
+            message = f"the request has {len(media)} of kind image, but {left} placeholders"
+            raise RequestError(message, field=job.field)
+        if left and not (self._family.transcribes or self._family.apart):
             raise RequestError(f"{job.field} has a token that only media may use", field=job.field)
         if self._family.bidirectional:
             runs = (run for medium in media for run in _runs(medium.places))

@@ -9,10 +9,11 @@ from typing import Any
 
 from headrace import gguf
 from headrace.core.errors import LaunchError, RequestError
-from headrace.core.media import family_of
+from headrace.core.media import family_of, language_fields
 from headrace.core.mirror import local_folder
 from headrace.core.options import ServerArgs
 from headrace.text.pieces import Pieces, read_pieces, without_special_tokens
+from headrace.text.templates import built_in
 
 _DEFAULTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _MISTRAL_TYPES = ("mistral", "ministral", "pixtral", "voxtral")
@@ -31,7 +32,7 @@ class Tokenizer:
         self._sampling_defaults = {
             name: generation[name] for name in _DEFAULTED if generation.get(name) is not None
         }
-        sources = (config, config.get("text_config") or {}, generation)
+        sources = (config, language_fields(config), generation)
         ends = [*(source.get("eos_token_id") for source in sources), reference.eos_token_id]
         listed = (end if isinstance(end, list) else [end] for end in ends)
         self.end_ids = frozenset(token for ids in listed for token in ids if token is not None)
@@ -49,9 +50,11 @@ class Tokenizer:
         reference = _no_tokens() if skips else _load_reference(args, config, header)
         if header:
             return cls(reference, config, gguf.generation_config(header))
-        if family_of(config) and not args.tokenizer_path:  # the processor's knows of media
-            own = _read_json(args, "chat_template.json").get("chat_template")
+        if (family := family_of(config)) and not args.tokenizer_path:
+            own = _read_json(args, "chat_template.json").get("chat_template")  # knows of media
             reference.chat_template = own or reference.chat_template
+        if family and family.template and not reference.chat_template:
+            reference.chat_template = built_in(family.template)
         return cls(reference, config, _read_json(args, "generation_config.json"))
 
     def require(self, field: str) -> None:

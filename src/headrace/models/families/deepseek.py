@@ -12,7 +12,7 @@ from headrace.layers.latent import LatentAttention, LatentHeads
 from headrace.layers.rope import Count, Positive, Size
 from headrace.layers.weights import Scope
 from headrace.models.config import ACTIVATIONS
-from headrace.models.families.llama import LlamaConfig
+from headrace.models.families.llama import LlamaConfig, attention, llama_with
 from headrace.models.registry import architecture
 
 Method: TypeAlias = Literal["greedy", "group_limited_greedy", "noaux_tc"]
@@ -98,6 +98,26 @@ class DeepseekV3Config(DeepseekV2Config, frozen=True, kw_only=True):
     num_nextn_predict_layers: Size = 1
 
 
+class DeepseekVL2Config(DeepseekV2Config, frozen=True, kw_only=True):
+    """The published files leave out what equals their makers' defaults."""
+
+    num_hidden_layers: Count = 30
+    n_shared_experts: Size | None = None
+
+
+class DeepseekMoeConfig(DeepseekSparseConfig, frozen=True, kw_only=True):
+    vocab_size: Count = 102400
+    num_hidden_layers: Count = 30
+    n_shared_experts: Size | None = None
+
+
+@architecture("DeepseekForCausalLM", "deepseek", DeepseekMoeConfig)
+def deepseek_moe(c: DeepseekMoeConfig, scope: Scope) -> Decoder:
+    """The experts with Llama's attention, as in the smallest DeepSeek-VL2."""
+    return llama_with(c, scope, lambda at, layer: attention(c, at, layer)())
+
+
+@architecture("DeepseekVLV2ForCausalLM", "deepseek_vl_v2", DeepseekVL2Config)
 @architecture("DeepseekV3ForCausalLM", "deepseek_v3", DeepseekV3Config)
 @architecture("DeepseekV2ForCausalLM", "deepseek_v2", DeepseekV2Config)
 def deepseek(c: DeepseekV2Config, scope: Scope) -> Decoder:

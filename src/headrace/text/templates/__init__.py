@@ -5,6 +5,7 @@ from importlib.resources import files
 # What ends a turn in each, where that need not be the checkpoint's own end token.
 TURN_ENDS = {
     "chatml": "<|im_end|>",
+    "deepseek-vl2": None,
     "gemma-it": "<end_of_turn>",
     "llama-2": None,
     "llama-3": "<|eot_id|>",
