@@ -64,6 +64,8 @@ class Repository:
 
     def has(self, name: str) -> bool:
         """Whether `fetch` can give this file, which may lie in a subfolder."""
+        if self.mirror is not None:
+            return name in self.mirror.names
         if self.hub_name is None or (self.folder / name).is_file():
             return (self.folder / name).is_file()
         from huggingface_hub import file_exists
