@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.gpu import work as layout
-from headrace.kernels.gpu.chain import Chip, follow
+from headrace.kernels.gpu.chain import Chip, follow, prefetch
 from headrace.kernels.gpu.pointwise import tanh
 from headrace.kernels.operands import Heads, Paging, Tokens
 
@@ -100,6 +100,19 @@ def _scan(
 
 
 @triton.jit
+def _prefetch_block(
+    keys_at, page_ids, start, low, high,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+):  # fmt: skip
+    keys = start + tl.arange(0, BLOCK_KEYS)
+    page = tl.load(page_ids + keys // PAGE, (keys >= low) & (keys < high), 0).to(tl.int64)
+    slots = keys_at + page * (2 * KV_HEADS * PAGE * DIM) + keys % PAGE * DIM
+    for channel in tl.static_range(0, DIM, 32):
+        prefetch(slots + channel)
+        prefetch(slots + (KV_HEADS * PAGE * DIM + channel))
+
+
+@triton.jit
 def _write(mixed, mass, peak, out, lse, cells, real, LSE_SCALE: tl.constexpr, DIM: tl.constexpr):
     channels = tl.arange(0, mixed.shape[1])[None, :]
     mass = tl.where(mass == 0, 1.0, mass)  # saw no key: the peak alone says so
@@ -137,15 +150,14 @@ def _attend(
     out, lse, parts, part_lse, arrivals, query_stride, row_pages, scale, inner_scale,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, CHUNKED: tl.constexpr, WIDE: tl.constexpr, BLOCK_QUERIES: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr, BESIDE: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     QUERY_HEADS: tl.constexpr = GROUP * KV_HEADS
     kv_head, program, programs = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     items, count = work + _HEADER, tl.load(work + _WIDE_COUNT)
+    must_wait = count == 0 if BESIDE else True
     if not WIDE:
         items, count = items + count * _FIELDS, tl.load(work + _NARROW_COUNT)
-    if (program == 0) & (count == 0):
-        follow(CHAINED)
     nth = tl.arange(0, BLOCK_QUERIES) // GROUP
     head = kv_head * GROUP + tl.arange(0, BLOCK_QUERIES) % GROUP
     channels = tl.arange(0, BLOCK_DIM)[None, :]
@@ -191,10 +203,12 @@ def _attend(
         sight = visible, ancestors, oldest
         page_ids = table + tl.load(item + _ROW) * row_pages
         keys_at = pages + kv_head * (PAGE * DIM)
-        follow(CHAINED)
+        if CHAINED and not WIDE:
+            _prefetch_block(keys_at, page_ids, start, low, high, KV_HEADS, DIM, PAGE, BLOCK_KEYS)
+        follow(CHAINED, must_wait)
 
         own = queries + token.to(tl.int64)[:, None] * query_stride + head[:, None] * DIM + channels
-        q = tl.load(own, real[:, None] & (channels < DIM), 0.0)
+        q = tl.load(own, real[:, None] & (channels < DIM), 0.0, cache_modifier=".cg")
         if pages.dtype.element_ty.primitive_bitwidth == 8 and q.dtype == tl.bfloat16:
             # One instruction widens two keys to float16, but it takes three to reach bfloat16.
             q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
@@ -232,16 +246,28 @@ def _attend(
                     arrived = tl.atomic_add(counter, 1)
                 if arrived == splits - 1:
                     tl.store(counter, 0)
+                    follow(BESIDE, part_count > splits)  # the other parts are of wide items
                     merged, total, level = _merge(
                         parts, part_lse, part_cells, part_count, real, QUERY_HEADS, DIM, BLOCK_DIM
                     )
                     _write(merged, total, level, out, lse, cells, real, _LN2, DIM)
+    follow(CHAINED, program == 0)
 
 
 def attend(
-    chip: Chip, problem: Problem, blocks: Blocks, wide: bool, programs: int, arrivals: torch.Tensor
+    chip: Chip,
+    problem: Problem,
+    blocks: Blocks,
+    wide: bool,
+    programs: int,
+    arrivals: torch.Tensor,
+    beside: bool = False,
 ) -> None:
-    """Run the wide or the narrow items. `arrivals` holds zeros, before and after."""
+    """Run the wide or the narrow items. `arrivals` holds zeros, before and after.
+
+    Narrow items may run `beside` the wide ones of Hopper's kernel. If that has any, it lets this
+    one start only when the step's queries and keys are written.
+    """
     heads, paging, tokens = problem.heads, problem.paging, problem.tokens
     inner_scale = problem.scale / problem.softcap if problem.softcap else None
     _attend[heads.kv_heads, programs](
@@ -251,6 +277,6 @@ def attend(
         problem.queries.stride(0), paging.table.stride(0), problem.scale_log2, inner_scale,
         heads.query_heads // heads.kv_heads, heads.kv_heads, heads.head_dim, paging.page_size,
         heads.window, heads.chunked, wide, blocks.queries, blocks.keys,
-        max(triton.next_power_of_2(heads.head_dim), 16),
+        max(triton.next_power_of_2(heads.head_dim), 16), beside,
         num_warps=blocks.warps, num_stages=blocks.stages, **chip.launch,
     )  # fmt: skip

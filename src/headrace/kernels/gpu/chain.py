@@ -39,11 +39,12 @@ class Chip:
 
 
 @triton.jit
-def follow(CHAINED: tl.constexpr):
+def follow(CHAINED: tl.constexpr, wait=True):
     """Let the next kernel start, then wait until the previous one has ended."""
     if CHAINED:
         gdc_launch_dependents()
-        gdc_wait()
+        if wait:
+            gdc_wait()
 
 
 @triton.jit

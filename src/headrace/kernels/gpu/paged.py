@@ -66,18 +66,23 @@ class PagedAttention:
         problem = Problem(
             queries, heads, pages, paging, tokens, scale, softcap, out, lse, parts, part_lse, units
         )
-        if divider.has_wide(count):
+        beside = False
+        if divider.has_wide(count) and self.hopper is not None and self.hopper.handles(problem):
+            self.hopper(problem)
+            beside = True
+        elif divider.has_wide(count):
             self._attend_wide(problem)
-        self._attend_narrow(problem)
+        self._attend_narrow(problem, beside)
         return out
 
-    def _attend_narrow(self, problem: Problem) -> None:
+    def _attend_narrow(self, problem: Problem, beside: bool) -> None:
         heads, divider, count = self._heads, self.divider, len(problem.queries)
         programs = min(count * divider.max_splits, count + divider.wanted_items)
         if not divider.exact:
             most = triton.cdiv(_NARROW_PROGRAMS * self._chip.multiprocessors, heads.kv_heads)
             programs = min(programs, most)
-        attention.attend(self._chip, problem, self._narrow(count), False, programs, self._arrivals)
+        blocks = self._narrow(count)
+        attention.attend(self._chip, problem, blocks, False, programs, self._arrivals, beside)
 
     def _narrow(self, tokens: int) -> Blocks:
         """With many rows, smaller programs share a multiprocessor and hide one another's start."""
@@ -86,9 +91,6 @@ class PagedAttention:
         return replace(self.narrow, keys=32)
 
     def _attend_wide(self, problem: Problem) -> None:
-        if self.hopper is not None and self.hopper.handles(problem):
-            self.hopper(problem)
-            return
         programs = triton.cdiv(len(problem.queries), self.divider.wide_tokens)
         programs += triton.cdiv(self._chip.multiprocessors, self._heads.kv_heads)
         attention.attend(self._chip, problem, self.wide, True, programs, self._arrivals)

@@ -8,7 +8,7 @@ all the query heads of that head. There are two kinds, and a kernel launch for e
 - A *narrow* item has a token or a few, and only streams keys.
 
 A token that several items serve gets a *part* from each: a partial result and its log-sum-exp.
-Its narrow items run after the wide ones, and the last of them to finish merges the parts.
+The last of its narrow items to finish waits for the wide ones, and merges the parts.
 
     work = header | wide items | narrow items | members: (token, first part) pairs
 

@@ -127,7 +127,8 @@ DEVICE void fetch(const Arguments& a, u32 shared) {
     for (int tile = 0; tile < job.tiles; tile++, ring.advance()) {
       int key = job.low + tile * kTileKeys + box * kBoxKeys, left = job.high - key;
       int slot = left > 0 ? key_slot(a, page_ids, side * KV_HEADS + job.kv_head, key) : a.slot_count;
-      if (tile == 0) wait_for_previous_kernel();
+      // The narrow items run beside these, and rely on this wait instead of one of their own.
+      if (tile == 0) wait_for_previous_kernel(), let_next_kernel_start();
 
       barrier_wait(ring.emptied(), ring.parity ^ 1);
       bool partial = side == 1 && left > 0 && left < kBoxKeys;
@@ -301,7 +302,7 @@ DEVICE void compute(const Arguments& a, u32 shared, int warpgroup) {
 extern "C" __global__ void __launch_bounds__(384, 1) attend_wide(const __grid_constant__ Arguments a) {
   extern __shared__ char memory[];
   u32 shared = (u32(__cvta_generic_to_shared(memory)) + 1023) & ~1023u;
-  let_next_kernel_start();
+  if (a.work[WIDE_COUNT] == 0) let_next_kernel_start();
   if (threadIdx.x < 2 * STAGES) {
     u32 pair = Ring(shared, 0).barriers + threadIdx.x * 16;
     barrier_init(pair, 2);
