@@ -127,10 +127,17 @@ async def prefill(driver: Driver, draw: Draw) -> Figures:
     return {"first_token_ms": first_token_ms(timings)}
 
 
+def chat_jobs(draw: Draw) -> list[Job]:
+    return [(draw.ids(512, 1536), draw.length(128, 384)) for _ in range(192)]
+
+
+def batch_jobs(draw: Draw) -> list[Job]:
+    return [(draw.ids(100, 1024), draw.length(100, 1024)) for _ in range(256)]
+
+
 async def chat(driver: Driver, draw: Draw) -> Figures:
     """64 users, 192 requests: 512-1,536 tokens in, 128-384 out, streamed, sampled."""
-    jobs = [(draw.ids(512, 1536), draw.length(128, 384)) for _ in range(192)]
-    timings, rate = await driver.drive(jobs, 64, SAMPLED, True)
+    timings, rate = await driver.drive(chat_jobs(draw), 64, SAMPLED, True)
     gaps = sorted(b - a for t in timings for a, b in itertools.pairwise(t.chunks))
     return {
         "tokens_per_s": rate,
@@ -142,8 +149,7 @@ async def chat(driver: Driver, draw: Draw) -> Figures:
 
 async def batch(driver: Driver, draw: Draw) -> Figures:
     """256 requests at once: 100-1,024 tokens in and out, sampled."""
-    jobs = [(draw.ids(100, 1024), draw.length(100, 1024)) for _ in range(256)]
-    return {"tokens_per_s": (await driver.drive(jobs, 256, SAMPLED, False))[1]}
+    return {"tokens_per_s": (await driver.drive(batch_jobs(draw), 256, SAMPLED, False))[1]}
 
 
 async def agents(driver: Driver, draw: Draw) -> Figures:
