@@ -68,7 +68,7 @@ def test_frames_under_a_read_that_was_given_up_are_never_used_again(
         pair.flush()
         answers = pair.run(jobs())
         frames = pair.decode.assembly.tiers.host.frames
-        eventually(lambda: frames.room()[0] == frames.memory.frames[0] - 1, 5)
+        eventually(lambda: frames.room() == frames.usable == [frames.memory.frames[0] - 1], 5)
     assert cached(answers) == WHOLE_PAGES
     assert_plain(tiny_model, answers)
 

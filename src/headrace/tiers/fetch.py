@@ -64,7 +64,7 @@ class Fetch:
         if not (offered := self._ask(peer)).any():
             return
         # Only now that the peer has its own frames: neither side then waits for the other's.
-        while (new := self._reserve(offered, self._frames.memory.frames)) is None:
+        while (new := self._reserve(offered, self._frames.usable)) is None:
             if self.cancelled.wait(_ROOM_POLL_S) or time.monotonic() > deadline_s:
                 raise OSError("there is no room in host memory; raise --hicache-size")
         if self._read(peer, new, check) if peer.link is None else self._pull(peer, new):
@@ -113,8 +113,10 @@ class Fetch:
             try:
                 peer.link.read(copies)
             except Unsettled:
-                for place in batch:  # they stay pinned for good, so a late write harms nothing
-                    self.pinned[place] = MISSING
+                with self._frames.lock:  # they stay pinned, so that a late write harms nothing
+                    for group, position in batch:
+                        self.pinned[group, position] = MISSING
+                        self._frames.usable[group] -= 1
                 raise
         return True
 

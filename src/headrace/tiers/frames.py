@@ -54,6 +54,7 @@ class Frames:
 
     def __init__(self, memory: HostMemory) -> None:
         self.memory = memory
+        self.usable = list(memory.frames)  # by group: all but those that stay pinned for good
         self.lock = threading.RLock()  # for a caller to make several calls as one
         self.saved_by = [np.zeros(size, np.int64) for size in memory.frames]  # a copy's serial
         self.stored = [np.zeros(size, np.bool_) for size in memory.frames]  # or on its way there
