@@ -81,8 +81,9 @@ class Doorman:
             with open(path, "a") as log:
                 fields = msgspec.to_builtins(request, enc_hook=np.ndarray.tolist)
                 print(json.dumps(fields), file=log)
-        if request.grammar is not None and request.grammar.source == "(":
-            raise RequestError("the grammar has an unclosed group")
+        grammar = request.grammar
+        if grammar is not None and (grammar.source == "(" or '"("' in grammar.source):
+            raise RequestError("the grammar has an unclosed group", field=grammar.kind)
         return True
 
     def release(self, request):

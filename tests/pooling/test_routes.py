@@ -12,7 +12,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 from headrace import Engine
 from headrace.engine.link import ENGINE_MODULE
 from tests.pooling.checkpoints import save_model
-from tests.server.running import Server
+from tests.server.running import Server, check_described
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -69,6 +69,8 @@ def test_embeddings_are_those_of_the_reference(embedder):
     assert embedder.call("/model_info").json["is_generation"] is False
 
     [best] = embedder.call("/v1/rerank", {"query": QUERY, "documents": TEXTS, "top_n": 1}).json
+    for path, reply in {"/v1/embeddings": short, "/encode": native, "/v1/rerank": [best]}.items():
+        check_described(embedder, path, reply)
     assert (best["index"], best["document"]) == (1, TEXTS[1])
     assert best["score"] == pytest.approx(query @ expected[1], abs=1e-5)
 
@@ -103,7 +105,9 @@ def test_a_cross_encoder_scores_pairs_and_cuts_the_longer_text(tmp_path):
         ranked = server.until_ready().call("/v1/rerank", body).json
         pairs = [[QUERY, text] for text in TEXTS[:2]]
         raw = server.call("/classify", {"text": pairs}).json
-        named = server.call("/v1/classify", {"input": pairs}).json["data"][1]
+        classified = server.call("/v1/classify", {"input": pairs}).json
+        check_described(server, "/v1/classify", classified)
+        named = classified["data"][1]
     assert [each["index"] for each in ranked] == np.argsort(-expected).tolist()
     np.testing.assert_allclose([each["score"] for each in ranked], -np.sort(-expected), atol=1e-4)
     assert "document" not in ranked[0]

@@ -9,6 +9,7 @@ import time
 from contextlib import closing
 from types import SimpleNamespace
 
+import jsonschema
 import psutil
 
 from tests.server.nursery import ROOT, Forked
@@ -128,3 +129,13 @@ class Server:
         reply = self.call("/generate", {"text": text, "sampling_params": params} | fields)
         assert reply.status == 200, reply.text
         return events_of(reply.text) if fields.get("stream") else reply.json
+
+
+def check_described(server, path, body, status="200"):
+    """The body fits the route's schema, and has every top-level field that the schema names."""
+    [operation] = server.call("/openapi.json").json["paths"][path].values()
+    schema = operation["responses"][status]["content"]["application/json"]["schema"]
+    jsonschema.validate(body, schema)
+    shape = schema.get("anyOf", [schema])[0]
+    first = body[0] if isinstance(body, list) else body
+    assert shape.get("items", shape)["properties"].keys() <= first.keys()

@@ -155,3 +155,5 @@ def test_the_reference_lists_every_route_once_it_has_the_key(page, server):
     route = page.locator("details", has_text="/abort_request")
     route.locator("summary").click()
     expect(route.locator("tr").last).to_have_text("abort_allboolean")
+    route = page.locator("details", has_text="/v1/completions")
+    expect(route.locator("table").last).to_contain_text("choices.textstring")

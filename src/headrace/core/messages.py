@@ -85,6 +85,7 @@ class Finish(Struct, frozen=True, kw_only=True):
     reason: Literal["stop", "length", "abort", "error"]
     message: str = ""  # for an error
     status: int = 200  # for an error: the HTTP status that fits it
+    field: str | None = None  # for an error: the part of the request that is at fault
     preemptions: int = 0
     decode_steps: int = 0
     drafted_tokens: int = 0  # nodes verified beside the roots

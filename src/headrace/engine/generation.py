@@ -245,7 +245,10 @@ class Generation:
         sequence.finish = finish
         self.running -= 1
         if finish.reason == "error" and sequence.output.matched_text is None:
-            self.fail(RequestError(finish.message, status=finish.status))
+            field, grammar = finish.field, sequence.order.request.grammar
+            if grammar is not None and field == grammar.kind:
+                field = sequence.order.grammar_field
+            self.fail(RequestError(finish.message, field=field, status=finish.status))
         self.notify(sequence)
 
     def fail(self, error: RequestError) -> None:

@@ -40,7 +40,7 @@ class Roster:
     def ask_gates(self) -> None:
         gated = len(self._waiting.gated)
         for ticket, error in self._waiting.ask_gates():
-            self.finish(ticket, "error", str(error), error.status)
+            self.finish(ticket, "error", str(error), error.status, field=error.field)
         self.changed |= len(self._waiting.gated) != gated
 
     def seat(self, ticket: Ticket, hit: Hit) -> int:
@@ -79,6 +79,7 @@ class Roster:
         message: str = "",
         status: int = 200,
         pooled: Floats | None = None,
+        field: str | None = None,
     ) -> None:
         """Say the last word on a request, whatever state it is in."""
         ticket.finished = self.changed = True
@@ -94,6 +95,7 @@ class Roster:
                 reason=reason,
                 message=message,
                 status=status,
+                field=field,
                 preemptions=ticket.preemptions,
                 decode_steps=ticket.decode_steps,
                 drafted_tokens=ticket.drafted_tokens,

@@ -31,7 +31,7 @@ from headrace.server.access import Access
 from headrace.server.anthropic import messages
 from headrace.server.exchange import error_response, header
 from headrace.server.openai import chat, completions, models, responses, transcriptions
-from headrace.server.schemas import KEYS, REFUSALS
+from headrace.server.schemas import KEYS, REFUSALS, describe_replies
 
 # The endpoints of these take the `Request` alone and return a `Response`.
 DIRECT_ROUTERS = (
@@ -88,6 +88,8 @@ def create_app(client: Client) -> ASGIApp:
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """`Access` checks the keys, so FastAPI does not know of them."""
+        if self.openapi_schema is None:
+            describe_replies(super().openapi()["paths"])
         return super().openapi() | {"components": KEYS, "security": [{"key": []}, {}]}
 
 

@@ -91,9 +91,8 @@ class Conversations:
             return orders
         grammar = self._grammar(turn, first.request.grammar, conversation.budget_tokens)
         rules = self._rules(turn, first.rules)
-        return [
-            replace(o, rules=rules, request=replace(o.request, grammar=grammar)) for o in orders
-        ]
+        own = {"rules": rules, "grammar_field": first.grammar_field or "tools"}
+        return [replace(o, request=replace(o.request, grammar=grammar), **own) for o in orders]
 
     def _counting_reasoning(self, orders: list[Order]) -> list[Order]:
         """The output of a raw prompt is not parsed, but its reasoning is counted."""

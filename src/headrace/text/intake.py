@@ -48,6 +48,7 @@ class Job(Struct, frozen=True, kw_only=True):
 
     prompt: str | list[int] | Chat | Embeds
     field: str  # what the route calls the prompt
+    grammar_field: str | None = None  # and its grammar, if `params` has it by another name
     params: dict[str, Any]
     rid: str
     defaults: dict[str, Any] = {}  # the route's own, beneath everything else
@@ -84,6 +85,7 @@ class Order(Struct, frozen=True, kw_only=True):
     request: Request
     rules: TextRules
     stream_interval: int
+    grammar_field: str | None = None  # to blame if the grammar does not compile
 
 
 def check_preferred_params(args: ServerArgs) -> None:
@@ -148,6 +150,7 @@ class Intake:
                 choice=choice,
                 rules=rules,
                 stream_interval=params.stream_interval or self._args.stream_interval,
+                grammar_field=(job.grammar_field or grammar.kind) if grammar else None,
                 request=Request(
                     key=self.new_key(),
                     tokens=tokens,

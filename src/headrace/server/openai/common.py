@@ -137,7 +137,9 @@ class Call(ABC):
 
     def job_fields(self) -> dict[str, Any]:
         """What every job of this call has in common."""
+        wanted = self._body.response_format
         return {
+            "grammar_field": "response_format" if wanted and wanted.type != "text" else None,
             "rid": self._envelope["id"],
             "adapter": self._adapter,
             "priority": self._body.priority or 0,

@@ -97,6 +97,7 @@ async def create_response(request: Request) -> Response:
         body.conversation(items),
         body.params(),
         field="input",
+        grammar_field="text",
         rid=writer.id,
         adapter=client.adapters.named_by(body.model, body.lora_path),
         priority=body.priority or 0,
