@@ -251,7 +251,7 @@ def weights_stay_unread(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        *[(speculating(name), f"{name} cannot run") for name in ("NEXTN", "DFLASH", "DSPARK")],
+        (speculating("NEXTN"), "NEXTN cannot run"),
         (speculating("EAGLE3"), "needs a --speculative-draft-model-path"),
         (speculating("NGRAM", "head"), "takes no --speculative-draft-model-path"),
         (speculating("NGRAM", shape=(None, None, 65)), "can be 2 to 64"),

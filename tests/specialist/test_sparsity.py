@@ -66,6 +66,21 @@ def test_long_rows_decode_from_their_heavy_keys_and_the_rest_exactly(tiny_model,
     assert answers[-1].tokens != reference_greedy(tiny_model, prompts[-1], 12)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["two ranks", "the GPU's kernels"])
+def test_elsewhere_too(tiny_model, channels, where):
+    from tests.kernels.gpu_cases import DEVICE, GpuOps
+
+    options = {"tp_size": 2, "device": "cpu"}
+    if where != "two ranks":
+        options = {"ops": GpuOps(DEVICE, torch.float32), "max_running_requests": 2}
+    prompts = random_prompts([5, 45])
+    with Harness(tiny_model, chunked_prefill_size=56, **sparse(channels) | options) as engine:
+        answers = engine.generate(prompts, 3, scoring=Scoring())
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_follows(answer, prompt, plain(tiny_model, channels, prompt, answer.tokens))
+
+
 def test_calibration_finds_the_channels_that_carry_the_scores(tmp_path):
     def amplify(tensors):
         # RoPE turns channel c together with c + 16.

@@ -14,6 +14,7 @@ from msgspec import Meta
 from headrace.core.adapters import parse_sources
 from headrace.core.errors import LaunchError
 from headrace.core.foreign_options import flag_of, pass_over
+from headrace.core.lacking import refuse_if_lacking
 from headrace.core.request import Kind
 
 Count: TypeAlias = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -191,9 +192,9 @@ class ServerArgs:
         False, SAMPLING, "make output independent of batching; the default seed becomes 42"
     )
 
-    speculative_algorithm: (
-        Literal["EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM", "DFLASH", "DSPARK"] | None
-    ) = option(None, SPECULATION, "how tokens are drafted")
+    speculative_algorithm: Literal["EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM"] | None = (
+        option(None, SPECULATION, "how tokens are drafted")
+    )
     speculative_draft_model_path: Name | None = option(
         None, SPECULATION, "the drafter's folder or Hub id", "speculative_draft_model"
     )
@@ -507,6 +508,7 @@ FIELD_OF = {
 def _by_field(options: dict[str, Any]) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for spelling, value in options.items():
+        refuse_if_lacking(flag_of(spelling), value)
         if spelling not in FIELD_OF:
             pass_over(spelling, value, known=FIELD_OF)
         elif value is not None and given.setdefault(FIELD_OF[spelling], value) != value:

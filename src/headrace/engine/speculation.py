@@ -72,11 +72,6 @@ def check(args: ServerArgs, checkpoint: Checkpoint) -> None:
     algorithm, path = args.speculative_algorithm, args.speculative_draft_model_path
     if algorithm is None:
         return
-    if algorithm in ("DFLASH", "DSPARK"):
-        raise LaunchError(
-            f"--speculative-algorithm {algorithm} cannot run: its draft models are not supported. "
-            "Use EAGLE3, EAGLE, NEXTN, STANDALONE or NGRAM"
-        )
     if algorithm == "NEXTN" and checkpoint.config.prediction_names() is None:
         raise LaunchError(
             "--speculative-algorithm NEXTN cannot run: this model has no multi-token prediction "
