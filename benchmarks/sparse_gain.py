@@ -33,7 +33,7 @@ def time_ms(ops, run):
 
 
 def measure(model, pools, count, length):
-    ops, layers = model.ops, list(full_layers(model).values())
+    ops, layers = model.ops, [block.attention for block in model.blocks]
     heads, rows = layers[0].heads, np.arange(count, dtype=np.int32)
     layout = Layout(rows, np.ones_like(rows), np.full_like(rows, length), count)
     work = torch.from_numpy(ops.divide_attention(heads, layout)).to(ops.device)

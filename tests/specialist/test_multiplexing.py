@@ -116,6 +116,14 @@ def test_what_the_lane_would_not_help_goes_to_the_scheduler(engine, tiny_model):
     assert not engine.beside
 
 
+def test_a_crowd_that_fills_the_pool_keeps_its_answers(engine, tiny_model):
+    prompts = random_prompts([20, 300, 450, 280, 600, 30, 330, 400], shared=20, seed=2)
+    answers = engine.run([request(prompt, 70) for prompt in prompts], steps_between=4)
+    assert engine.beside
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert len(answer.tokens) == 70 and is_greedy(tiny_model, prompt, answer.tokens)
+
+
 def test_an_abort_waits_for_the_device_and_caches_nothing_unfinished(engine, tiny_model):
     [prompt] = random_prompts([500])
     aborted, answers = begin(engine, prompt)

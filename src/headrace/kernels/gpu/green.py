@@ -45,9 +45,9 @@ class GreenShares:
     """The `Shares` of a GPU. It must be made before `ops` records anything."""
 
     def __init__(self, ops: GpuOps, prompt_multiprocessors: int | None) -> None:
-        first, rest = split(ops.device, prompt_multiprocessors)
-        (self._prompts, self._decoding), self.sizes = zip(first, rest, strict=True)
-        self._ops, self._other = ops, ops.sibling(*first)
+        (self._prompts, taken), (self._decoding, left) = split(ops.device, prompt_multiprocessors)
+        self.sizes = taken, left
+        self._ops, self._other = ops, ops.sibling(self._prompts, taken)
         ops.record_also_on(self._decoding)
 
     @contextmanager
