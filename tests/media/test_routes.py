@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import headrace as sgl
+from tests.media.inline import Inline
 from tests.media.older import skip_if_older
-from tests.media.tiny_media import IMAGE, picture, saved, tiny_seer
+from tests.media.tiny_media import IMAGE, picture, saved, tiny_seer, with_phi_adapters
+from tests.media.tiny_originals import ORIGINALS, tiny_original
 from tests.server.running import Server, eventually, gone
 
 DATA = base64.b64encode(saved(picture(1))).decode()
@@ -114,3 +116,21 @@ def test_a_dead_decoder_is_replaced_and_none_outlives_the_server(server):
     second = worker_of(server)
     server.process.kill()
     eventually(lambda: gone(second))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["phi4_multimodal", "mllama", "deepseek-vl2", "internvl-qwen2"])
+def test_unusual_families_answer_over_http_as_in_this_process(tmp_path, name):
+    skip_if_older()
+    model = tmp_path / "model"
+    tiny_original(tmp_path, name) if name in ORIGINALS else tiny_seer(model, name)
+    if name == "phi4_multimodal":
+        with_phi_adapters(model)
+    body = chat(URL) | {"temperature": 0, "logprobs": True}
+    with Inline(model) as engine:
+        [wanted] = engine.run([engine.request(body["messages"][0]["content"], 2)])
+    flags = "--mm-workers", "1", "--max-total-tokens", "4096"
+    with Server(tmp_path, model, *flags, engine="headrace.engine.process") as server:
+        [choice] = server.until_ready().call(CHAT, body).json["choices"]
+    scores = [each["logprob"] for each in choice["logprobs"]["content"]]
+    assert scores == pytest.approx(wanted.scores.logprobs.tolist(), abs=2e-4)

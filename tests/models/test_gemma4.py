@@ -70,9 +70,11 @@ def test_experts_load_beside_towers_and_need_their_sizes(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ep_size", [1, 2])
-def test_experts_on_two_ranks_keep_greedy_output(tmp_path, ep_size):
+@pytest.mark.parametrize(
+    "layout", [{}, {"ep_size": 2}, {"dp_size": 2, "enable_dp_attention": True}], ids=str
+)
+def test_experts_on_two_ranks_keep_greedy_output(tmp_path, layout):
     model, prompts = tiny_checkpoint(tmp_path, "gemma4_moe"), random_prompts([5, 40])
-    with Harness(model, **placed({"tp_size": 2, "ep_size": ep_size})) as engine:
+    with Harness(model, **placed({"tp_size": 2} | layout)) as engine:
         answers = engine.generate(prompts, 12)
     assert all(is_greedy(model, p, a.tokens) for p, a in zip(prompts, answers, strict=True))
