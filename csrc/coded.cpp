@@ -53,6 +53,7 @@ uint32_t* words_of(const Matrix& matrix, int64_t panel) {
 }
 
 int64_t stream_words(const Matrix& matrix) { return matrix.stream_stride / 2; }
+int64_t block_words(const Matrix& matrix) { return matrix.block_stride() / 2; }
 
 // Where the scales and offsets of a panel's input begin.
 int64_t group_start(const Matrix& matrix, int64_t panel, int64_t input) {
@@ -73,7 +74,7 @@ void pack_row(const Matrix& matrix, int64_t output, const uint32_t* quads) {
   const auto [panel, column] = matrix.place(output);
   const int64_t blocks = matrix.padded_inputs() / kBlockInputs, stride = stream_words(matrix);
   uint32_t* to = words_of(matrix, panel) + column;
-  for (int64_t block = 0; block < blocks; block++) {
+  for (int64_t block = 0; block < blocks; block++, to += block_words(matrix)) {
     uint32_t words[kBits] = {};
     UNROLL for (int quad = 0; quad < kQuads; quad++) {
       const uint32_t codes = (quads[block * kQuads + quad] ^ kSigns) & kKept;
@@ -85,7 +86,7 @@ void pack_row(const Matrix& matrix, int64_t output, const uint32_t* quads) {
         if constexpr (kBits > 4) words[stream] |= (codes >> 4 & mask) << shift;
       }
     }
-    UNROLL for (int i = 0; i < kBits; i++) to[i * stride + block * kPanelWidth] = words[i];
+    UNROLL for (int i = 0; i < kBits; i++) to[i * stride] = words[i];
   }
 }
 
@@ -103,7 +104,8 @@ void add_row(const Matrix& matrix, int64_t output, float scale, float* out) {
   const auto [panel, column] = matrix.place(output);
   const float factor = matrix.factors[panel * kPanelWidth + column];
   for (int64_t first = 0; first < matrix.inputs; first += 4) {
-    const uint32_t* cell = words_of(matrix, panel) + (first & -kBlockInputs) + column;
+    const uint32_t* cell =
+        words_of(matrix, panel) + first / kBlockInputs * block_words(matrix) + column;
     const uint32_t codes = unpack<kBits>(
         first / 4 % kQuads, [&](int stream) { return cell[stream * stream_words(matrix)]; });
     const int64_t group = group_start(matrix, panel, first) + column;
@@ -197,32 +199,48 @@ template <class L, int kRows, int kVectors>
   }
 }
 
+// GCC drops a call to a function that only fetches.
+template <int kBits>
+[[gnu::always_inline]] inline void fetch_block(const Matrix& matrix, Lookahead ahead) {
+  if (matrix.is_one_stream()) {
+    // Unrolled, these would be reordered, which slows Zen 5 by a fifth.
+    for (int64_t i = 0; i < ahead.block_bytes; i += kCacheLine) prefetch_to_l2(ahead.start + i);
+    return;
+  }
+  UNROLL for (int stream = 0; stream < kBits; stream++) {
+    const char* later = ahead.start + stream * stream_words(matrix) * 4;
+    prefetch_to_l2(later);
+    if (ahead.block_bytes > kCacheLine) prefetch_to_l2(later + kCacheLine);
+  }
+}
+
 // The integer sums take the registers, so the float sums stay in `products`.
 template <class L, int kRows>
 [[gnu::noinline]] void multiply_rows(const Matrix matrix, int64_t panel, const RoundedBlock* tile,
                                      Lookahead ahead, float* __restrict products) {
   constexpr int kVectors = kPanelVectors / passes(kRows);
   const uint32_t* cell = words_of(matrix, panel);
-  const int64_t panel_scales = group_start(matrix, 1, 0);
+  const int64_t panel_scales = group_start(matrix, 1, 0), block_stride = block_words(matrix);
   const int64_t scale_bytes = matrix.dtype == Dtype::kFloat32 ? 4 : 2;
+  const char* later_scales = (const char*)matrix.scales + panel_scales * scale_bytes;
+  int64_t group = panel * panel_scales;
   UNROLL for (int i = 0; i < kRows * kPanelWidth; i += kLanes) store(products + i, Floats{});
   for (int64_t first = 0; first < matrix.inputs; first += kBlockInputs) {
-    UNROLL for (int stream = 0; stream < L::kBits; stream++) {
-      const char* later = ahead.start + stream * stream_words(matrix) * 4;
-      prefetch_to_l2(later);
-      if (ahead.block_bytes > kCacheLine) prefetch_to_l2(later + kCacheLine);
-    }
+    fetch_block<L::kBits>(matrix, ahead);
     UNROLL for (int span = 0; span < kBlockInputs / L::kSpan; span++) {
-      const int64_t group = group_start(matrix, panel, first + span * L::kSpan);
-      for (int64_t next : {group + panel_scales, group + panel_scales + kPanelWidth / 2}) {
-        prefetch_to_l2((const char*)matrix.scales + next * scale_bytes);
-        if (matrix.offsets) prefetch_to_l2(matrix.offsets + next);
+      prefetch_to_l2(later_scales + group * scale_bytes);
+      if (scale_bytes > 2) prefetch_to_l2(later_scales + group * scale_bytes + kCacheLine);
+      if (matrix.offsets) {
+        prefetch_to_l2(matrix.offsets + panel_scales + group);
+        prefetch_to_l2(matrix.offsets + panel_scales + group + kPanelWidth / 2);
       }
       _Pragma("GCC unroll 1") for (int at = 0; at < kPanelWidth; at += kVectors * kLanes) {
         add_span<L, kRows, kVectors>(matrix, cell + at, group + at, tile, span, products + at);
       }
+      const int64_t span_end = first + (span + 1) * L::kSpan;
+      if ((span_end & (matrix.group - 1)) == 0) group += kPanelWidth;
     }
-    ahead.start += ahead.block_bytes, cell += kPanelWidth, tile += kRows;
+    ahead.start += ahead.block_bytes, cell += block_stride, tile += kRows;
   }
   for (int i = 0; i < kRows * kPanelWidth; i += kLanes) {
     const float* factors = matrix.factors + panel * kPanelWidth + i % kPanelWidth;

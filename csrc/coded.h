@@ -1,8 +1,9 @@
 // Matrices of integer codes, as `headrace.kernels.coding` defines them.
 //
 // A code is stored plus half its range, in 4, 5, 6 or 8 bits. A block of a panel is one cell in each
-// of that many streams, and a cell has a word for each of the 32 outputs. With 8 bits, stream q holds
-// quad q. Otherwise four streams hold the low nibbles of two quads each, and the others the high bits.
+// of that many streams, or those cells in a row where `matrix.h` keeps a single stream. A cell has a
+// word for each of the 32 outputs. With 8 bits, cell q holds quad q. Otherwise four cells hold the low
+// nibbles of two quads each, and the others the high bits.
 // Scales and offsets are [panel][group][32], and factors [panel][32].
 //
 // Activations are rounded to 8 bits, with a scale for each block.

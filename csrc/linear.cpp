@@ -29,6 +29,8 @@ void finish_tile(const LinearCall& call, int64_t panel, int64_t first_token, int
       value_bias = load(call.bias + channels + channel, available);
     for (int64_t row = 0; row < rows; row++) {
       float* out = call.out[first_token + row] + channel;
+      // The next panel's: rows are too far apart for the processor to foresee them.
+      prefetch_to_l2(out + width);
       Floats y = activate(load(products[row] + column) + bias, call.activation);
       if (call.matrix.gated) y *= load(products[row] + width + column) + value_bias;
       if (call.softcap) y = soft_cap(y, call.softcap);

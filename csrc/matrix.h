@@ -37,7 +37,8 @@ struct Matrix {
 
   // The weights of one block, and of one panel, in each stream.
   bool is_one_stream() const { return stream_stride == kCellWeights; }
-  int64_t block_stride() const { return is_one_stream() ? kBlockInputs * kPanelWidth : kCellWeights; }
+  int64_t block_cells() const { return bits ? bits : kBlockInputs / 2; }
+  int64_t block_stride() const { return kCellWeights * (is_one_stream() ? block_cells() : 1); }
   int64_t panel_stride() const { return padded_inputs() / kBlockInputs * block_stride(); }
 
   template <class Weight>

@@ -22,7 +22,7 @@ constexpr int64_t kBandBytes = 256 << 10;
 // With fewer tokens than this in a band, reading the weights again for each would dominate.
 constexpr int64_t kBandMinRows = 48;
 // How far ahead each of many streams of weights is fetched, and how far a single one.
-constexpr int64_t kPrefetchBytes = 512, kOneStreamPrefetchBytes = 4096;
+constexpr int64_t kPrefetchBytes = 512, kOneStreamPrefetchBytes = 8192;
 
 // Cuts `total` things into `count` parts whose sizes differ by at most one.
 struct EvenParts {

@@ -16,6 +16,7 @@ from headrace.kernels.cpu.memory import Storage
 
 _PANEL_WIDTH = 32
 _BLOCK_INPUTS = 32
+_CELL_WEIGHTS = 2 * _PANEL_WIDTH
 _STREAMS = 16
 # Streams begin this far past a multiple of 4 KiB, so that they fall in different cache sets.
 _STAGGER_BYTES = 4096 + 256
@@ -54,9 +55,13 @@ class PackedMatrix(ABC):
         )
         return out.to(self.dtype)
 
-    def _stream_stride(self, dtype: torch.dtype) -> int:
+    def _cells(self, streams: int, dtype: torch.dtype, arena: Storage) -> tuple[Tensor, int]:
+        """Room for that many cells a block, and the stride from each to the next."""
         size = self._panels * _PANEL_WIDTH * self.padded_inputs // _STREAMS
-        return size + (-size * dtype.itemsize % 4096 + _STAGGER_BYTES) // dtype.itemsize
+        if prefers_one_stream():
+            return arena.zeros(streams * size, dtype), _CELL_WEIGHTS
+        size += (-size * dtype.itemsize % 4096 + _STAGGER_BYTES) // dtype.itemsize
+        return arena.zeros(streams * size, dtype), size
 
     def _check_fit(self, first_row: int, values: Tensor) -> None:
         if values.shape[1:] != (self.inputs,) or not 0 <= first_row <= self.outputs - len(values):
@@ -77,10 +82,8 @@ class FloatMatrix(PackedMatrix):
         eager: Eager,
     ) -> None:
         super().__init__(outputs, inputs, gated, dtype, eager)
-        stride = self._stream_stride(dtype)
-        cells, no_codes = arena.zeros(_STREAMS * stride, dtype), (0, 0, None, None, None, None)
-        if prefers_one_stream():
-            stride = 2 * _PANEL_WIDTH
+        cells, stride = self._cells(_STREAMS, dtype, arena)
+        no_codes = 0, 0, None, None, None, None
         self.fields = cells, fields.DTYPES[dtype], outputs, inputs, gated, stride, *no_codes
 
     def write(self, first_row: int, values: Tensor) -> None:
@@ -112,8 +115,8 @@ class IntegerMatrix(PackedMatrix):
             shape = self._panels, groups, _PANEL_WIDTH
             return arena.zeros(self._panels * groups * _PANEL_WIDTH, dtype).view(shape)
 
-        stride, groups = self._stream_stride(torch.int16), -(-self.padded_inputs // group)
-        cells = arena.zeros(bits * stride, torch.int16)
+        cells, stride = self._cells(bits, torch.int16, arena)
+        groups = -(-self.padded_inputs // group)
         self._by_row = (
             by_panel(groups, coding.scale_dtype),
             by_panel(groups, torch.float32) if coding.offsets else None,
