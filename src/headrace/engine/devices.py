@@ -130,13 +130,13 @@ def choose_ops(
 def choose_buckets(args: ServerArgs, device: torch.device, rows: int, width: int) -> Buckets:
     """The step sizes to record, for rows that decode up to `width` tokens each.
 
-    On a CPU padding costs its full share, so there is none.
+    On a CPU padding costs its full share, so there is none. Even a size that never recurs gains
+    there, since Python runs several times slower between kernels, which empty the caches.
     """
     if args.disable_decode_cuda_graph:
         return Buckets()
-    if device.type == "cpu":
-        return Buckets(range(1, _CPU_DEFAULTS.rows + 1))
-    buckets = Buckets(_GRAPH_SIZES)
+    on_cpu = device.type == "cpu"
+    buckets = Buckets(range(1, _CPU_DEFAULTS.step_tokens + 1) if on_cpu else _GRAPH_SIZES)
     if args.disable_prefill_cuda_graph:
         return buckets.up_to((args.cuda_graph_max_bs_decode or rows) * width)
     return buckets

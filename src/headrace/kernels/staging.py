@@ -34,14 +34,22 @@ class Staging:
         pinned = device.type != "cpu"
         twins = [torch.zeros(size, dtype=torch.int32, pin_memory=pinned) for _ in range(depth)]
         self._twins = cycle([(twin, twin.numpy()) for twin in twins])
-        self._twin = twins[0]
+        self._twin, self._array = twins[0], twins[0].numpy()
+        # After a step has emptied a CPU's caches, torch takes far longer to copy than NumPy.
+        self._on_host = None if pinned else self.device.numpy()
 
     def next_twin(self) -> NDArray[np.int32]:
-        self._twin, array = next(self._twins)
-        return array
+        self._twin, self._array = next(self._twins)
+        return self._array
 
     def upload(self, start: int, end: int) -> None:
-        self.device[start:end].copy_(self._twin[start:end], non_blocking=True)
+        if self._on_host is None:
+            self.device[start:end].copy_(self._twin[start:end], non_blocking=True)
+        else:
+            self._on_host[start:end] = self._array[start:end]
 
     def download(self, end: int) -> None:
-        self._twin[:end].copy_(self.device[:end], non_blocking=True)
+        if self._on_host is None:
+            self._twin[:end].copy_(self.device[:end], non_blocking=True)
+        else:
+            self._array[:end] = self._on_host[:end]

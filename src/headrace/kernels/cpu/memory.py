@@ -10,6 +10,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from headrace.kernels.arenas import MAP_NORESERVE
+
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
 # Matrices share chunks, since each alone would round up to a huge page.
@@ -18,7 +20,7 @@ _CHUNK_BYTES = 256 << 20
 
 def _reserve(size: int) -> memoryview:
     """Zeroed bytes that take memory only where written, on huge pages if they fill one."""
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
     if size < _HUGE_PAGE:
         return memoryview(mmap.mmap(-1, size, flags))
     memory = mmap.mmap(-1, size + _HUGE_PAGE, flags)
@@ -30,6 +32,10 @@ def _reserve(size: int) -> memoryview:
 
 def _address(memory: memoryview) -> int:
     return torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
+
+
+def on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.frombuffer(_reserve(prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
 
 
 class Storage(Protocol):

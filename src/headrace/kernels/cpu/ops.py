@@ -1,6 +1,7 @@
 """Each operation as one call of the kernel library. Its fields follow the struct in `csrc/`."""
 
 from collections.abc import Callable
+from math import prod
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from headrace.kernels.coding import Coding
 from headrace.kernels.cpu import experts, fields, library, low_rank, spans, twins
 from headrace.kernels.cpu.launch import Eager, Recording
 from headrace.kernels.cpu.matrix import FloatMatrix, IntegerMatrix, PackedMatrix
-from headrace.kernels.cpu.memory import Arena, Pool, Storage
+from headrace.kernels.cpu.memory import Arena, Pool, Storage, on_huge_pages
 from headrace.kernels.low_rank import AdapterTiles, LowRank
 from headrace.kernels.operands import (
     Accepted,
@@ -33,6 +34,9 @@ from headrace.kernels.operands import (
 )
 from headrace.kernels.reference import Ops
 
+# Mostly pools of KV, where a fault for every small page would add a tenth to a prompt's time.
+_LARGE_BYTES = 256 << 20
+
 
 class CpuOps(Ops):
     """Everything between the weights and the pages is float32."""
@@ -53,6 +57,11 @@ class CpuOps(Ops):
     @property
     def _weights(self) -> Storage:
         return self._arena or self._chunks
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self._arena is None and prod(shape) * dtype.itemsize >= _LARGE_BYTES:
+            return on_huge_pages(shape, dtype)
+        return super().zeros(shape, dtype)
 
     def matrix(
         self, outputs: int, inputs: int, gated: bool = False, coding: Coding | None = None
