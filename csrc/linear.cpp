@@ -1,6 +1,6 @@
 // Matrix products, with the norm before them and the bias, activation and residual after.
 #include "norm.h"
-#include "tiles.h"
+#include "onednn.h"
 
 namespace headrace {
 
@@ -14,6 +14,7 @@ struct LinearCall {
   const float* bias;
   Activation activation;
   double softcap;  // 0 for none
+  OneDnn onednn;
 };
 
 namespace {
@@ -71,7 +72,19 @@ void multiply(const LinearCall& call, Worker& worker) {
   });
 }
 
+void multiply_with_onednn(const LinearCall& call, Worker& worker) {
+  const int64_t inputs = call.matrix.padded_inputs();
+  BFloat16* rounded = static_cast<BFloat16*>(call.scratch);
+  worker.for_each(call.tokens, [&](int64_t token) {
+    Normalized x(call.x[token], call.matrix.inputs, call.norm);
+    for (int64_t i = 0; i < inputs; i += kLanes) store(rounded + token * inputs + i, x.at(i));
+  });
+  multiply_rounded(call.onednn, call.matrix, rounded, call.tokens, worker,
+                   [&](auto... piece) { finish_tile(call, piece...); });
+}
+
 void linear(const LinearCall& call, Worker& worker) {
+  if (call.onednn.multiply) return multiply_with_onednn(call, worker);
   with_format(call.matrix, [&]<class F>(F) { multiply<F>(call, worker); });
 }
 

@@ -22,8 +22,8 @@ each_dtype = pytest.mark.parametrize(
 )
 
 
-def cpu_ops(isa, dtype=torch.float32, deterministic=False):
-    with patch.dict(os.environ, HEADRACE_CPU_ISA=isa):
+def cpu_ops(isa, dtype=torch.float32, deterministic=False, onednn=False):
+    with patch.dict(os.environ, HEADRACE_CPU_ISA=isa, HEADRACE_CPU_ONEDNN=str(int(onednn))):
         return CpuOps(CPU, dtype, deterministic)
 
 

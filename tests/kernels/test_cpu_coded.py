@@ -33,6 +33,11 @@ CODINGS = (
 each_coding = pytest.mark.parametrize("coding", CODINGS, ids=range(len(CODINGS)))
 
 
+@pytest.fixture(autouse=True, params=[False, True], ids=["streams", "one-stream"])
+def _each_layout(request, monkeypatch):
+    monkeypatch.setattr("headrace.kernels.cpu.matrix.prefers_one_stream", lambda: request.param)
+
+
 def rounded(x):
     blocks = functional.pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
     peaks = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30)

@@ -62,6 +62,15 @@ class Library:
         self._native.headrace_run(calls, len(calls), torch.get_num_threads())
 
 
+@cache
+def describes_cpu(word: str) -> bool:
+    """Whether Linux gives this word as the processor's vendor or among its flags."""
+    try:
+        return word in Path("/proc/cpuinfo").read_text().split()
+    except OSError:
+        return False
+
+
 def _folders() -> list[Path]:
     folders = [Path(__file__).parent]
     # An editable install leaves this file in the source tree and the libraries in site-packages.

@@ -2,8 +2,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,7 +9,7 @@ from torch import Tensor
 from headrace.kernels.coding import Coded, Coding, encode
 from headrace.kernels.cpu import fields
 from headrace.kernels.cpu.launch import Eager
-from headrace.kernels.cpu.library import Field
+from headrace.kernels.cpu.library import Field, describes_cpu
 from headrace.kernels.cpu.memory import Storage
 
 _PANEL_WIDTH = 32
@@ -22,13 +20,9 @@ _STREAMS = 16
 _STAGGER_BYTES = 4096 + 256
 
 
-@cache
 def prefers_one_stream() -> bool:
     """Whether this processor reads weights faster in order: see `csrc/matrix.h`."""
-    try:
-        return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    except OSError:
-        return False
+    return describes_cpu("AuthenticAMD")
 
 
 class PackedMatrix(ABC):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.kernels.coding import Coding
-from headrace.kernels.cpu import experts, fields, library, low_rank, spans, twins
+from headrace.kernels.cpu import experts, fields, library, low_rank, onednn, spans, twins
 from headrace.kernels.cpu.launch import Eager, Recording
 from headrace.kernels.cpu.matrix import FloatMatrix, IntegerMatrix, PackedMatrix
 from headrace.kernels.cpu.memory import Arena, Pool, Storage, on_huge_pages
@@ -53,6 +53,9 @@ class CpuOps(Ops):
         self._launcher: Eager | Recording = self._eager
         # Apart from the eager pool, whose tensors may be alive during a replay.
         self._recorded_pool = Pool()
+        # It sums in another order, so a token's result would depend on the size of its step.
+        suits = self.name == "cpu-avx512bf16" and dtype == torch.bfloat16 and not deterministic
+        self._onednn = onednn.functions() if suits else onednn.ABSENT
 
     @property
     def _weights(self) -> Storage:
@@ -175,6 +178,7 @@ class CpuOps(Ops):
             self._by_twin(twins.linear(matrix, norm, bias, activation, softcap), (x,), out, add)
             return
         count = x.shape[0]
+        is_large = count >= onednn.LEAST_TOKENS and isinstance(matrix, FloatMatrix)
         self._launcher.call(
             "linear",
             *matrix.fields,
@@ -187,6 +191,7 @@ class CpuOps(Ops):
             fields.vector(bias, matrix.outputs),
             fields.ACTIVATIONS[activation],
             float(softcap or 0),
+            *(self._onednn if is_large else onednn.ABSENT),
         )
 
     def copy_rows(self, x: Tensor, out: Tensor, indexes: Tensor | None = None) -> None:

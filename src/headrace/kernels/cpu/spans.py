@@ -5,6 +5,8 @@ spans; for each token, and one more, how many spans the tokens before it are in;
 the spans. Each span's keys are split evenly, by their exact lengths, inside the kernel.
 """
 
+from itertools import accumulate
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -40,7 +42,7 @@ def most_parts(heads: Heads, token_count: int) -> int:
 def divide(heads: Heads, layout: Layout, threads: int, deterministic: bool) -> NDArray[np.int32]:
     size = _span_tokens(heads)
     counts: list[int] = layout.counts.tolist()
-    firsts: list[int] = [0, *np.cumsum(layout.counts).tolist()]
+    firsts = [0, *accumulate(counts)]
     covered, levels = [0] * len(counts), [0] * len(counts)
     spans: list[int] = []
     members: list[int] = []
@@ -71,13 +73,13 @@ def divide(heads: Heads, layout: Layout, threads: int, deterministic: bool) -> N
 
     span_count = len(spans) // _SPAN_WORDS
     splits = 1 if deterministic else _splits(heads, layout, span_count, threads)
-    first_spans = np.repeat(levels, counts).cumsum().tolist() if counts else []
+    first_spans = accumulate(n for n, count in zip(levels, counts, strict=True) for _ in range(count))
     return np.array([span_count, splits, firsts[-1], *spans, 0, *first_spans, *members], np.int32)
 
 
 def _splits(heads: Heads, layout: Layout, span_count: int, threads: int) -> int:
     if threads == 1 or span_count == 0:
         return 1
-    keys = min(int(layout.lengths.max()), heads.window or _ALL_KEYS)
+    keys = min(max(layout.lengths.tolist()), heads.window or _ALL_KEYS)
     wanted = -(-_PIECES_A_THREAD * threads // (span_count * heads.kv_heads))
     return max(1, min(wanted, keys // _MIN_SPLIT_KEYS, _MAX_PIECES // span_count))
