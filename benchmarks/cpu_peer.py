@@ -2,8 +2,8 @@
 
 The two take turns, and each figure is the median of the rounds' ratios, because the speed of a
 shared machine drifts. llama.cpp gets the better of flash attention on and off. Both run the
-same GGUF file, unless --model names another form of it. Options that are not listed here go to the
-server.
+same GGUF file, unless --model names another form of it. With --context, a prompt of that length and
+one stream after it are measured instead. Options that are not listed here go to the server.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from statistics import median
 
 import aiohttp
+import psutil
 from launched import free_port
 
 WORKLOADS = ("one stream", "256-token prefill", "16 streams")
@@ -25,19 +26,23 @@ PROMPT_TOKENS, PREFILL_TOKENS, STEPS = 128, 256, 32
 READY_TIMEOUT_S = 600
 
 
-def llama_bench(arguments, prompt_tokens, steps, streams, field):
-    """The best tokens a second for each number of streams."""
-    command = [arguments.llama_bench, "-m", arguments.gguf, "-t", arguments.threads, "-c", 4096]
-    command += ["-npp", prompt_tokens, "-ntg", steps, "-npl", streams, "--output-format", "jsonl"]
+def llama_bench(arguments, prompt_tokens, steps, streams, *fields):
+    """The best tokens a second for each number of streams, field by field."""
+    command = [arguments.llama_bench, "-m", arguments.gguf, "-t", arguments.threads]
+    command += ["-c", max(4096, prompt_tokens + steps), "-npp", prompt_tokens, "-ntg", steps]
+    command += ["-npl", streams, "--output-format", "jsonl"]
     runs = []
     for flash in ("on", "off"):
         words = [*map(str, command), "-fa", flash]
         output = subprocess.run(words, check=True, capture_output=True, text=True).stdout
-        runs.append([json.loads(line)[field] for line in output.splitlines() if line[:1] == "{"])
+        lines = [json.loads(line) for line in output.splitlines() if line[:1] == "{"]
+        runs.append([line[field] for field in fields for line in lines])
     return list(map(max, *runs))
 
 
 def measure_llama(arguments):
+    if arguments.context:
+        return llama_bench(arguments, arguments.context, STEPS, "1", "speed_tg", "speed_pp")
     one, many = llama_bench(arguments, PROMPT_TOKENS, STEPS, "1,16", "speed_tg")
     # The first of these two runs warms up, as the server's earlier requests do.
     prefill = llama_bench(arguments, PREFILL_TOKENS, 1, "1,1", "speed_pp")[1]
@@ -74,8 +79,16 @@ async def decoding_rate(http, streams):
     return sum((last[1] - first[1]) / (last[0] - first[0]) for first, *_, last in inside)
 
 
-async def measure_headrace(url):
+async def rates_in_context(http, length):
+    started = time.perf_counter()
+    first, *_, last = await generate(http, fresh_prompt(length), STEPS + 1)
+    return (last[1] - first[1]) / (last[0] - first[0]), length / (first[0] - started)
+
+
+async def measure_headrace(url, context=None):
     async with aiohttp.ClientSession(url) as http:
+        if context:
+            return await rates_in_context(http, context)
         one = await decoding_rate(http, 1)
         started = time.perf_counter()
         [(arrived, _), *_] = await generate(http, fresh_prompt(PREFILL_TOKENS), 1)
@@ -93,6 +106,12 @@ async def wait_until_ready(server, url):
     sys.exit("The server stopped before it was ready.")
 
 
+def resident(server):
+    first = psutil.Process(server.pid)
+    total = sum(process.memory_info().rss for process in (first, *first.children(recursive=True)))
+    return f"{total / 1e9:.2f} GB resident in all of the server's processes"
+
+
 @contextmanager
 def serving(arguments, options):
     port = free_port()
@@ -102,9 +121,11 @@ def serving(arguments, options):
     environment = os.environ | {"OMP_NUM_THREADS": str(arguments.threads)}
     with subprocess.Popen(command, env=environment, stdout=sys.stderr) as server:
         try:
-            url = f"http://127.0.0.1:{port}"
+            started, url = time.perf_counter(), f"http://127.0.0.1:{port}"
             asyncio.run(wait_until_ready(server, url))
+            print(f"Ready after {time.perf_counter() - started:.1f} s, with {resident(server)}")
             yield url
+            print(f"At the end: {resident(server)}")
         finally:
             server.terminate()
 
@@ -116,20 +137,22 @@ def main():
     parser.add_argument("--model", help="what Headrace serves instead of that file")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--context", type=int, help="the tokens of one long prompt")
     arguments, options = parser.parse_known_args()
 
     ours, theirs = [], []
     with serving(arguments, options) as url:
         asyncio.run(measure_headrace(url))  # records each size of step
         for _ in range(arguments.rounds):
-            ours.append(asyncio.run(measure_headrace(url)))
+            ours.append(asyncio.run(measure_headrace(url, arguments.context)))
             theirs.append(measure_llama(arguments))
             pairs = (f"{a:.1f} / {b:.1f}" for a, b in zip(ours[-1], theirs[-1], strict=True))
             print("Headrace / llama.cpp:", ", ".join(pairs), file=sys.stderr)
 
     print("| Tokens a second | Headrace | llama.cpp | Ratio | Range of ratios |")
     print("|---|--:|--:|--:|--:|")
-    for index, name in enumerate(WORKLOADS):
+    in_context = f"one stream after {arguments.context}", f"{arguments.context}-token prefill"
+    for index, name in enumerate(in_context if arguments.context else WORKLOADS):
         own, peer = ([figures[index] for figures in rounds] for rounds in (ours, theirs))
         ratios = [a / b for a, b in zip(own, peer, strict=True)]
         print(
