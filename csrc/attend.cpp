@@ -78,7 +78,8 @@ Sight sight_of(const AttendCall& call, int64_t token) {
   return {std::max<int64_t>(0, std::min(start, visible)), visible, ancestors};
 }
 
-// Widens one head of one row to float32, a block at a time. Only pages with a wanted key are read.
+// Reads one head of one row a block at a time, widened to float32 or in place. Only pages with a
+// wanted key are read.
 template <class T>
 struct BlockReader {
   const Pages& pages;
@@ -155,6 +156,25 @@ struct BlockReader {
     }
   }
 
+  PagedBlock<T> locate(int64_t base, KeyMask wanted) const {
+    static constexpr T kZeros[kMaxHeadDim] = {};
+    PagedBlock<T> block;
+    block.page_size = pages.page_size;
+    // Keys that nobody sees may be any that can be read, but such values must be finite.
+    const int64_t some_page = (base + std::countr_zero(wanted)) / pages.page_size;
+    std::ranges::fill(block.key_vectors, pages.keys<T>(row, some_page, head));
+    if (~wanted) std::ranges::fill(block.value_rows, kZeros);
+    for_each_page(base, wanted, [&](int64_t index, int64_t slot, int64_t key, int64_t count) {
+      const T* keys = pages.keys<T>(row, index, head) + slot;
+      const T* values = pages.values<T>(row, index, head) + slot * pages.head_dim;
+      for (int64_t i = 0; i < count; i += kLanes) block.key_vectors[(key + i) / kLanes] = keys + i;
+      for (int64_t i = key; i < key + count; i++, values += pages.head_dim) {
+        if (wanted >> i & 1) block.value_rows[i] = values;
+      }
+    });
+    return block;
+  }
+
   void schedule(int64_t base, KeyMask wanted) const {
     const int64_t dim = pages.head_dim;
     prefetcher.reset(std::min<int64_t>(pages.page_size, kBlockKeys) * dim * sizeof(T));
@@ -211,20 +231,33 @@ void attend_queries(const AttendCall& call, const Work& work, const Span& span, 
     return (start / kBlockKeys + blocks * n / work.splits) * kBlockKeys;
   };
   const int64_t split_start = edge(split), split_end = std::min(end, edge(split + 1));
-  reader.schedule(split_start, keys_between(split_start, start, split_end));
+  const KeyMask opening = keys_between(split_start, start, split_end);
+  reader.schedule(split_start, opening);
   while (!prefetcher.is_done()) prefetcher.step();
   alignas(kCacheLine) float block[kBlockKeys * kMaxHeadDim];
+  // Widening a block pays only if several tiles of queries read it.
+  const bool in_place = count <= RunningSoftmax::kTileRows && PagedBlock<T>::suits(call.pages);
   // Stale lanes are masked, but must not be subnormal, which is slow.
-  std::fill_n(block, kBlockKeys * dim, 0.f);
+  if (!in_place) std::fill_n(block, kBlockKeys * dim, 0.f);
   for (int64_t base = split_start; base < split_end; base += kBlockKeys) {
     KeyMask seen[kMaxQueries], any = 0, in_span = keys_between(base, start, end);
     for (int64_t q = 0; q < count; q++) any |= seen[q] = sights[q].in_block(base) & in_span;
     if (!any) continue;
-    reader.schedule(base + kBlockKeys, keys_between(base + kBlockKeys, 0, split_end));
-    reader.read_keys(base, any, block);
-    softmax.weigh(block, seen, prefetcher);
-    reader.read_values(base, any, block, softmax.stride());
-    softmax.mix(block, seen, prefetcher);
+    if (base + kBlockKeys < split_end) {
+      reader.schedule(base + kBlockKeys, keys_between(base + kBlockKeys, 0, split_end));
+    } else if (head + 1 < call.pages.kv_heads) {
+      BlockReader<T>{call.pages, reader.row, head + 1, prefetcher}.schedule(split_start, opening);
+    }
+    if (in_place) {
+      const PagedBlock<T> paged = reader.locate(base, any);
+      softmax.weigh(paged, seen, prefetcher);
+      softmax.mix(paged, seen, prefetcher);
+    } else {
+      reader.read_keys(base, any, block);
+      softmax.weigh(WidenedBlock{block, kBlockKeys}, seen, prefetcher);
+      reader.read_values(base, any, block, softmax.stride());
+      softmax.mix(WidenedBlock{block, softmax.stride()}, seen, prefetcher);
+    }
   }
 
   auto finish = [&](int64_t q, float* out) {
@@ -267,13 +300,14 @@ void merge_parts(const AttendCall& call, const Work& work, int64_t token) {
 
 void attend(const AttendCall& call, Worker& worker) {
   const Work work(call.work);
-  const int64_t head_items = work.span_count * work.splits;
-  worker.for_each(call.pages.kv_heads * head_items, [&](int64_t item) {
-    const Span& span = work.spans[item % head_items / work.splits];
+  const int64_t heads = call.pages.kv_heads;
+  // The heads of a page lie side by side, so they follow one another.
+  worker.for_each(work.span_count * work.splits * heads, [&](int64_t item) {
+    const Span& span = work.spans[item / heads / work.splits];
     const int64_t queries = span.member_count * call.pages.group();
     for (int64_t first = 0; first < queries; first += RunningSoftmax::kMaxQueries) {
       with_type(call.pages.dtype, [&]<class T>(T) {
-        attend_queries<T>(call, work, span, item / head_items, item % work.splits, first);
+        attend_queries<T>(call, work, span, item % heads, item / heads % work.splits, first);
       });
     }
   });

@@ -235,6 +235,8 @@ template <class L, int kRows>
         prefetch_to_l2(matrix.offsets + panel_scales + group + kPanelWidth / 2);
       }
       _Pragma("GCC unroll 1") for (int at = 0; at < kPanelWidth; at += kVectors * kLanes) {
+        // GCC otherwise broadcasts every input before this loop, and spills them all.
+        asm volatile("" : "+r"(tile));
         add_span<L, kRows, kVectors>(matrix, cell + at, group + at, tile, span, products + at);
       }
       const int64_t span_end = first + (span + 1) * L::kSpan;

@@ -45,9 +45,44 @@ class Prefetcher {
 // for this many numbers in each pass fetches the whole of a 16-bit block.
 constexpr int kNumbersAStep = Prefetcher::kStepBytes;
 
+// The vectors of keys, or of a value's channels, that a tile of queries takes at once.
+constexpr int kAttendedVectors = kAccumulators / 6;
+
+// A block's keys as [head dim][64], or else its values as [64][stride].
+struct WidenedBlock {
+  static constexpr int kNumbersAStep = headrace::kNumbersAStep;
+  static constexpr bool kHasWholeTiles = false;
+
+  const float* data;
+  int64_t stride;
+
+  Floats keys(int64_t channel, int64_t key) const { return load(data + channel * stride + key); }
+  Floats values(int64_t key, int64_t channel) const { return load(data + key * stride + channel); }
+};
+
+// A block where it lies in its pages. It is passed over only twice.
+template <class T>
+struct PagedBlock {
+  static constexpr int kNumbersAStep = headrace::kNumbersAStep / 2;
+  static constexpr bool kHasWholeTiles = true;
+
+  static bool suits(const Pages& pages) {
+    return pages.halves == 2 && pages.page_size % kLanes == 0 &&
+           pages.head_dim % (kAttendedVectors * kLanes) == 0;
+  }
+
+  const T *key_vectors[kBlockKeys / kLanes], *value_rows[kBlockKeys];
+  int64_t page_size;
+
+  Floats keys(int64_t channel, uint64_t key) const {
+    return load(key_vectors[key / kLanes] + channel * page_size);
+  }
+  Floats values(int64_t key, int64_t channel) const { return load(value_rows[key] + channel); }
+};
+
 class RunningSoftmax {
  public:
-  static constexpr int kMaxQueries = 96;
+  static constexpr int kMaxQueries = 96, kTileRows = kAccumulators / kAttendedVectors;
 
   RunningSoftmax(int64_t head_dim, float softcap)
       : dim_(head_dim), stride_(round_up(head_dim, kLanes)), softcap_(softcap) {}
@@ -65,29 +100,38 @@ class RunningSoftmax {
   // The length of a row of values: the head's, padded to whole vectors.
   int64_t stride() const { return stride_; }
 
-  // Weighs `keys`, [head dim][64], of which query q sees `seen[q]`. The others may be NaN.
-  void weigh(const float* keys, const KeyMask* seen, Prefetcher& prefetcher) {
+  // Weighs the block's keys, of which query q sees `seen[q]`. The others may be NaN.
+  template <class Block>
+  void weigh(const Block& block, const KeyMask* seen, Prefetcher& prefetcher) {
     for_each_tile(seen, [&](int64_t first, auto kRows, KeyMask any) {
       for (int key = 0; key < kBlockKeys; key += kTileWidth) {
         if ((any >> key) << (kBlockKeys - kTileWidth) == 0) continue;
-        multiply<kRows(), kTileVectors, false>(queries_ + first * stride_, stride_, keys + key,
-                                               kBlockKeys, dim_, weights_[first] + key, kBlockKeys,
-                                               prefetcher);
+        auto keys = [&block, key](int64_t d, int offset) { return block.keys(d, key + offset); };
+        multiply<Block, kRows(), kTileVectors, false>(queries_ + first * stride_, stride_, keys, 0,
+                                                      dim_, weights_[first] + key, kBlockKeys,
+                                                      prefetcher);
       }
       for (int64_t q = first; q < first + kRows(); q++) exponentiate(q, seen[q]);
     });
   }
 
-  // Adds the block's `values`, [64][stride], by the weights just found. All must be finite.
-  void mix(const float* values, const KeyMask* seen, Prefetcher& prefetcher) {
+  // Adds the block's values by the weights just found. All must be finite.
+  template <class Block>
+  void mix(const Block& block, const KeyMask* seen, Prefetcher& prefetcher) {
     for_each_tile(seen, [&](int64_t first, auto kRows, KeyMask any) {
       int begin = std::countr_zero(any), end = std::bit_width(any);
       for (int64_t i = 0; i < stride_; i += kTileWidth) {
-        with_constant<kTileVectors>((stride_ - i) / kLanes, [&](auto kVectors) {
-          multiply<kRows(), kVectors(), true>(weights_[first] + begin, kBlockKeys,
-                                              values + begin * stride_ + i, stride_, end - begin,
-                                              mixed_ + first * stride_ + i, stride_, prefetcher);
-        });
+        auto values = [&block, i](int64_t key, int offset) { return block.values(key, i + offset); };
+        auto add = [&](auto kVectors) {
+          multiply<Block, kRows(), kVectors(), true>(weights_[first], kBlockKeys, values, begin, end,
+                                                     mixed_ + first * stride_ + i, stride_,
+                                                     prefetcher);
+        };
+        if constexpr (Block::kHasWholeTiles) {
+          add(std::integral_constant<int, kTileVectors>{});
+        } else {
+          with_constant<kTileVectors>((stride_ - i) / kLanes, add);
+        }
       }
     });
   }
@@ -102,8 +146,7 @@ class RunningSoftmax {
   }
 
  private:
-  static constexpr int kTileRows = 6;
-  static constexpr int kTileVectors = kAccumulators / kTileRows;
+  static constexpr int kTileVectors = kAttendedVectors;
   static constexpr int kTileWidth = kTileVectors * kLanes;
   static constexpr int kBlockVectors = kBlockKeys / kLanes;
 
@@ -118,21 +161,22 @@ class RunningSoftmax {
     }
   }
 
-  // out[rows][vectors] = left[rows][depth] @ right[depth][vectors], or += when `kAdd`.
-  template <int kRows, int kVectors, bool kAdd>
-  [[gnu::noinline]] static void multiply(const float* left, int64_t left_stride, const float* right,
-                                         int64_t right_stride, int64_t depth, float* out,
-                                         int64_t out_stride, Prefetcher& prefetcher) {
+  // out[rows][vectors] = left[rows][begin:end] @ right(begin:end, vectors), or += when `kAdd`.
+  template <class Block, int kRows, int kVectors, bool kAdd, class Right>
+  [[gnu::noinline, gnu::flatten]] static void multiply(const float* left, int64_t left_stride,
+                                                       Right right, int64_t begin, int64_t end,
+                                                       float* out, int64_t out_stride,
+                                                       Prefetcher& __restrict prefetcher) {
     Floats sums[kRows][kVectors];
     UNROLL for (int row = 0; row < kRows; row++) {
       UNROLL for (int v = 0; v < kVectors; v++) {
         sums[row][v] = kAdd ? load(out + row * out_stride + v * kLanes) : Floats{};
       }
     }
-    for (int64_t i = 0; i < depth; i++, right += right_stride) {
-      if (i % (kNumbersAStep / kTileWidth) == 0) prefetcher.step();
+    for (int64_t i = begin; i < end; i++) {
+      if (i % (Block::kNumbersAStep / kTileWidth) == 0) prefetcher.step();
       Floats operands[kVectors];
-      UNROLL for (int v = 0; v < kVectors; v++) operands[v] = load(right + v * kLanes);
+      UNROLL for (int v = 0; v < kVectors; v++) operands[v] = right(i, v * kLanes);
       UNROLL for (int row = 0; row < kRows; row++) {
         Floats factor = splat(left[row * left_stride + i]);
         UNROLL for (int v = 0; v < kVectors; v++) {
