@@ -131,6 +131,16 @@ def test_head_shapes(isa, heads):
     Layer(heads).check(cpu_ops(isa, torch.bfloat16), HISTORY, MIXED_STEP)
 
 
+@pytest.mark.parametrize("page_size", [16, 32, 304])
+@pytest.mark.parametrize("window", [None, 37])
+def test_a_few_queries_read_pages_in_place_and_get_what_many_do(isa, page_size, window):
+    layer, ops = Layer(Heads(6, 2, 64, window), page_size), cpu_ops(isa, torch.bfloat16, True)
+    layer.check(ops, HISTORY, tree(3, 200, []) + tree(0, 61, [0]) + chunk(2, 0, 2))
+    alone, _ = layer.run(ops, chunk(3, 0, 200), chunk(3, 200, 201))
+    among_many, _ = layer.run(ops, chunk(3, 0, 180), chunk(3, 180, 201))
+    assert torch.equal(alone[0], among_many[-1])
+
+
 each_fp8 = pytest.mark.parametrize("kept", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 
 

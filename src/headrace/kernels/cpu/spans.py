@@ -73,7 +73,9 @@ def divide(heads: Heads, layout: Layout, threads: int, deterministic: bool) -> N
 
     span_count = len(spans) // _SPAN_WORDS
     splits = 1 if deterministic else _splits(heads, layout, span_count, threads)
-    first_spans = accumulate(n for n, count in zip(levels, counts, strict=True) for _ in range(count))
+    first_spans = accumulate(
+        n for n, count in zip(levels, counts, strict=True) for _ in range(count)
+    )
     return np.array([span_count, splits, firsts[-1], *spans, 0, *first_spans, *members], np.int32)
 
 
