@@ -115,6 +115,7 @@ def test_no_recordable_operation_is_left_to_torch():
     }
     through_foreign = {"keep_paths", "look_up", "plant_beams", "grow_beams"}
     through_foreign |= {"delta_rule", "gate", "keep_states", "mixture"}
+    through_foreign |= {"attend_dual_chunks", "attend_sparsely"}
     composed = {"join"}
     assert inherited <= {"name", *never_recorded, *through_foreign, *composed}
 
