@@ -1,6 +1,6 @@
 """Times one layer of paged attention on a GPU.
 
-Usage: python benchmarks/attention.py SHAPE
+Usage: python benchmarks/attention.py SHAPE [float8_e4m3fn | float8_e5m2]
 
 Prints one JSON line for each step: microseconds a layer inside a graph, and the rates at which it
 reads keys and values and computes.
@@ -33,15 +33,15 @@ STEPS = {  # new tokens a row, and the rows' lengths
 
 
 class Step:
-    def __init__(self, ops, heads, count, lengths):
+    def __init__(self, ops, heads, count, lengths, kept):
         self.ops, self.heads = ops, heads
         rows, lengths = np.arange(len(lengths), dtype=np.int32), np.array(lengths, np.int32)
         self.layout = Layout(rows, np.full_like(rows, count), lengths, count * len(rows))
         pages = len(rows) * (int(lengths.max()) // PAGE + 1)
         self.table = torch.randperm(pages, device=DEVICE).int().view(len(rows), -1)
-        self.bytes = int(lengths.sum()) * 2 * heads.kv_heads * heads.head_dim * DTYPE.itemsize
+        self.bytes = int(lengths.sum()) * 2 * heads.kv_heads * heads.head_dim * kept.itemsize
         layers = int(np.clip(POOL_BYTES / self.bytes, 2, 32))
-        self.pools = [ops.pages(heads, pages, PAGE).normal_() for _ in range(layers)]
+        self.pools = [ops.pages(heads, pages, PAGE).normal_().to(kept) for _ in range(layers)]
         places = torch.from_numpy((lengths[:, None] + np.arange(-count, 0)).ravel()).to(DEVICE)
         self.tokens = Tokens.zeros(len(places), DEVICE)
         self.tokens.rows.copy_(torch.from_numpy(rows.repeat(count)))
@@ -58,14 +58,14 @@ class Step:
         return replay_us(replay) / len(self.pools)
 
 
-def main(shape):
+def main(shape, kept="bfloat16"):
     config, ops = SHAPES[shape], GpuOps(DEVICE, DTYPE)
     queries = config["num_attention_heads"]
     dim = config.get("head_dim", config["hidden_size"] // queries)
     heads = Heads(queries, config["num_key_value_heads"], dim)
     ops.attention(heads)
     for name, (count, lengths) in STEPS.items():
-        step = Step(ops, heads, count, lengths)
+        step = Step(ops, heads, count, lengths, getattr(torch, kept))
         time_us, seen = step.time_us(), int(step.tokens.visible.sum()) + len(step.queries)
         rates = {"TB/s": step.bytes / 1e6, "TFLOP/s": 4 * seen * queries * dim / 1e6}
         figures = {unit: round(amount / time_us, 2) for unit, amount in rates.items()}

@@ -6,6 +6,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from headrace.core.errors import LaunchError
+from headrace.engine import memory
 from headrace.parallel import Mesh
 from tests.drafting.drafts import blurred_copy, speculating
 from tests.harness import Harness
@@ -122,6 +123,16 @@ def test_stored_pages_are_shared_only_with_the_same_type_and_scales(tiny_model, 
     count, tokens = hits(0.1, "fp8_e4m3")
     assert (count, hits(0.1, "fp8_e5m2")[0], hits(0.3, "fp8_e4m3")[0]) == (0, 0, 0)
     assert hits(0.1, "fp8_e4m3") == (WHOLE_PAGES[0], tokens)
+
+
+def test_the_same_memory_holds_twice_the_pages(tiny_model, monkeypatch):
+    monkeypatch.setattr(memory, "measure", lambda _: memory.Memory(2**36, 2**36))
+    pages = []
+    for kind in ("bf16", "fp8_e5m2"):
+        options = {"max_total_tokens": None, "mem_fraction_static": 2**-13}
+        with Harness(tiny_model, kv_cache_dtype=kind, **options) as engine:
+            pages += engine.assembly.capacity.pages
+    assert pages[1] // 2 == pages[0]
 
 
 def test_latent_attention_refuses(tmp_path):
