@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.core.errors import LaunchError
+from headrace.core.errors import LaunchError, RequestError
 from tests.media.inline import Inline
 from tests.media.test_seers import OPENING, QUESTION
 from tests.media.tiny_media import assert_greedy, film, part, picture, saved
@@ -61,6 +61,19 @@ def test_internlm2s_grouped_heads_are_divided_among_ranks(tmp_path, tp_size):
     plain = tiny_original(tmp_path, name := "internvl-internlm2")
     with Inline(tmp_path / "model", **placed({"tp_size": tp_size})) as engine:
         check(engine, plain, name)
+
+
+def test_options_limit_the_tiles_or_are_refused(tmp_path):
+    parts, options = as_parts([picture(1, 75, 48)]), {"image": {"max_patches": 1}}
+    for name in ("internvl-qwen2", "deepseek-vl2-tiny"):
+        tiny_original(tmp_path / name, name)
+    with Inline(tmp_path / "internvl-qwen2/model", mm_process_config=options) as engine:
+        assert len(engine.request(parts).media[0].places) == 9
+    with (
+        Inline(tmp_path / "deepseek-vl2-tiny/model", mm_process_config=options) as engine,
+        pytest.raises(RequestError, match="max_patches"),
+    ):
+        engine.request(parts)
 
 
 def test_a_tower_that_does_not_fit_stops_the_launch(tmp_path):

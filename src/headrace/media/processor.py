@@ -67,18 +67,16 @@ class Processor:
         given = self._arguments(task)
         pictures = given.get("images") or [*map(Image.fromarray, given["videos"][0])]
         cut = original.cut(task.kind, pictures, task.varied, **given.get("images_kwargs", {}))
-        return Item(
-            digest=task.digest, text=cut.text, token=cut.token, count=cut.tokens
-        ), cut.inputs
+        item = Item(digest=task.digest, text=cut.text, token=cut.token, count=cut.tokens)
+        return item, cut.inputs
 
     def _apart(self, task: Task) -> tuple[Item, dict[str, Tensor]]:
         """Mllama's placeholder does not grow. Only the tiles that are not padding count."""
         given, vision = self._arguments(task), self._config.vision_config
         process = self._reference.image_processor
         inputs = dict(process([given["images"]], return_tensors="pt", **given["images_kwargs"]))
-        count = int(inputs.pop("num_tiles")[0][0]) * (
-            (vision.image_size // vision.patch_size) ** 2 + 1
-        )
+        each = (vision.image_size // vision.patch_size) ** 2 + 1
+        count = each * int(inputs.pop("num_tiles")[0][0])
         text = self.greeting.placeholders["image"]
         return Item(digest=task.digest, text=text, token=text, count=count), inputs
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.image_processing_utils import select_best_resolution
 
+from headrace.core.errors import RequestError
 from headrace.core.request import Kind
 from headrace.media.originals.original import Cut, Original, tiles
 
@@ -56,6 +57,8 @@ class DeepseekVL2(Original, frozen=True, kw_only=True):
 
     def cut(self, kind: Kind, pictures: list[Image], varied: bool, **options: Any) -> Cut:
         """When `varied`, by the company of two more images, it has a single tile."""
+        if options:
+            raise RequestError(f"--mm-process-config has {min(options)}, which this model lacks")
         picture, size = pictures[0], self.vision_config.image_size
         shape = size, size
         if not varied:
