@@ -58,11 +58,13 @@ async def generate(http, prompt, count):
     sampling = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
     body = {"input_ids": prompt, "sampling_params": sampling, "stream": True}
     async with http.post("/generate", json=body, raise_for_status=True) as reply:
-        chunks = [
-            (time.perf_counter(), json.loads(line[6:])["meta_info"]["completion_tokens"])
-            async for line in reply.content
-            if line.startswith(b"data: {")
-        ]
+        pieces = [(time.perf_counter(), piece) async for piece in reply.content.iter_any()]
+    # Parsed only now, since this client shares the server's cores.
+    chunks, rest = [], b""
+    for arrived, piece in pieces:
+        *lines, rest = (rest + piece).split(b"\n")
+        events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
+        chunks += [(arrived, event["meta_info"]["completion_tokens"]) for event in events]
     if chunks[-1][1] != count:
         raise RuntimeError(f"asked for {count} tokens and got {chunks[-1][1]}")
     return chunks

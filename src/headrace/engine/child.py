@@ -13,6 +13,13 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+# About 0.1 ms. OpenMP's threads then sleep between steps, and leave a core to the API process.
+_SPIN_COUNT = "5000"
+
+
+def _environment() -> dict[str, str]:
+    spin = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": _SPIN_COUNT}
+    return {**spin, **os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 class Child:
@@ -42,7 +49,7 @@ class Child:
                 [sys.executable, "-P", "-m", module],
                 stdin=subprocess.PIPE,
                 pass_fds=descriptors,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=_environment(),
                 start_new_session=True,  # Ctrl-C reaches only the parent, which decides
             )
         except OSError as error:
