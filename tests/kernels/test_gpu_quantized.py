@@ -78,7 +78,7 @@ def test_one_token_matches_the_twin(coding, fused, monkeypatch):
 )
 @pytest.mark.parametrize("fused", [False, True])
 def test_one_token_times_nibbles(coding, dtype, fused):
-    for outputs, inputs in (13, 200), (100, 4096), (40, 9352):
+    for outputs, inputs in (13, 200), (9000, 4096), (2200, 9352):
         assert_near(*both_products(*both_ops(dtype), coding, 1, outputs, inputs, fused), dtype)
 
 

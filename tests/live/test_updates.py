@@ -154,7 +154,7 @@ def test_half_an_update_never_serves(engine, other_model, monkeypatch):
     write, written = Weight.write, []
 
     def failing(weight, rows, values):
-        if len(written) == 3:
+        if len(written) >= 3:  # for a GPU, several threads write
             raise OSError("the disk is gone")
         written.append(write(weight, rows, values))
 

@@ -18,6 +18,10 @@ _MAX_VIDEO_PIXELS = 2**28  # of all the frames that are kept
 # Pillow would hand EPS to Ghostscript, and FFmpeg would follow a playlist to other files or hosts.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
 _CONTAINERS = "wav,mp3,flac,ogg,aac,aiff,mov,matroska,avi,mpegts,gif"
+# Before version 19, PyAV refuses a file whose tags are not UTF-8 unless it is told not to.
+_LENIENT: dict[str, Any] = (
+    {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+)
 _QUIET_S = 0.1  # the stretch whose loudness decides where a recording is cut
 
 
@@ -107,7 +111,7 @@ def split_at_pauses(samples: Floats, rate: int, longest: int) -> list[range]:
 def _open(data: bytes) -> Any:
     try:
         options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
-        return av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore")
+        return av.open(io.BytesIO(data), "r", container_options=options, **_LENIENT)
     except av.FFmpegError:
         raise RequestError(
             "it is not one of WAV, MP3, FLAC, Ogg, AAC, AIFF, MP4, MOV, WebM, MKV, AVI, TS, GIF"

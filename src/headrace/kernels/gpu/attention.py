@@ -30,6 +30,7 @@ class Blocks:
     keys: int
     warps: int
     stages: int
+    early: bool = False  # ask for an item's first keys before the previous kernel has ended
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +151,8 @@ def _attend(
     out, lse, parts, part_lse, arrivals, query_stride, row_pages, scale, inner_scale,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, CHUNKED: tl.constexpr, WIDE: tl.constexpr, BLOCK_QUERIES: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr, BESIDE: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr, BESIDE: tl.constexpr, EARLY: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
     QUERY_HEADS: tl.constexpr = GROUP * KV_HEADS
     kv_head, program, programs = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
@@ -203,7 +205,7 @@ def _attend(
         sight = visible, ancestors, oldest
         page_ids = table + tl.load(item + _ROW) * row_pages
         keys_at = pages + kv_head * (PAGE * DIM)
-        if CHAINED and not WIDE:
+        if EARLY:
             _prefetch_block(keys_at, page_ids, start, low, high, KV_HEADS, DIM, PAGE, BLOCK_KEYS)
         follow(CHAINED, must_wait)
 
@@ -277,6 +279,6 @@ def attend(
         problem.queries.stride(0), paging.table.stride(0), problem.scale_log2, inner_scale,
         heads.query_heads // heads.kv_heads, heads.kv_heads, heads.head_dim, paging.page_size,
         heads.window, heads.chunked, wide, blocks.queries, blocks.keys,
-        max(triton.next_power_of_2(heads.head_dim), 16), beside,
+        max(triton.next_power_of_2(heads.head_dim), 16), beside, blocks.early and chip.chained,
         num_warps=blocks.warps, num_stages=blocks.stages, **chip.launch,
     )  # fmt: skip

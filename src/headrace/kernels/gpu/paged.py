@@ -13,7 +13,7 @@ from headrace.kernels.gpu.work import Divider
 from headrace.kernels.operands import Heads, Paging, Tokens
 
 _NARROW_PROGRAMS = 16  # the most for each multiprocessor
-_FEW_ROWS = 96
+_LONE_ROWS, _FEW_ROWS = 4, 96
 
 
 def _blocks(chip: Chip, heads: Heads, dtype: torch.dtype, exact: bool) -> tuple[Blocks, Blocks]:
@@ -23,7 +23,8 @@ def _blocks(chip: Chip, heads: Heads, dtype: torch.dtype, exact: bool) -> tuple[
     keys, stages = (64, 3) if roomy else (32, 2)
     if exact:
         return (Blocks(max(group, 64), keys, 4, stages),) * 2
-    wide = Blocks(128, keys, 8, stages) if roomy else Blocks(max(group, 64), keys, 4, stages)
+    warps = 8 if roomy or heads.head_dim > 256 else 4  # fewer would spill the widest heads' sums
+    wide = Blocks(128 if roomy else max(group, 64), keys, warps, stages)
     return wide, Blocks(max(group, 16), keys, 4, 5 if roomy else stages)
 
 
@@ -87,7 +88,7 @@ class PagedAttention:
     def _narrow(self, tokens: int) -> Blocks:
         """With many rows, smaller programs share a multiprocessor and hide one another's start."""
         if tokens <= _FEW_ROWS or self.divider.exact:
-            return self.narrow
+            return replace(self.narrow, early=tokens <= _LONE_ROWS)
         return replace(self.narrow, keys=32)
 
     def _attend_wide(self, problem: Problem) -> None:

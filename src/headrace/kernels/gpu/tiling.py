@@ -43,7 +43,7 @@ def paired_width(chip: Chip, x: Tensor, matrix: Matrix, end: Epilogue) -> int | 
         return cdiv(cdiv(len(x), 256) * cdiv(matrix.outputs, width), pairs) * width
 
     width = min(_GATED_WIDTHS, key=lambda width: rows_a_pair(width) * (1 + 16 / width))
-    use = max(len(x), 256) * matrix.outputs / (256 * pairs * rows_a_pair(width))
+    use = len(x) * matrix.outputs / (256 * pairs * rows_a_pair(width))
     return width if use >= _LEAST_USE else None
 
 

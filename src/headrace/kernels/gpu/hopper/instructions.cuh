@@ -122,12 +122,6 @@ DEVICE void stores_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "me
 DEVICE void stores_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 DEVICE void stores_wait_until_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-DEVICE void prefetch(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-}
-DEVICE void prefetch_box(const TensorMap* map, int column, int row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(column), "r"(row));
-}
 DEVICE void prefetch_near(const void* source) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(source));
 }

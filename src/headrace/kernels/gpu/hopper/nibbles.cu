@@ -1,11 +1,14 @@
 // One token times int4 weights. Scalar arithmetic cannot keep up with memory at four bits, so the
 // tensor cores multiply, and a code becomes a number by being put under an exponent.
 //
-// A program takes 16 weight rows, and a warp takes slices of 512 inputs, 16 in each lane. The eight
-// columns of its products are the slice's eight half blocks, each of which meets its own weights in
-// one column: so lanes never exchange inputs, and block t's sums end in the lanes with lane % 4 == t.
+// A program walks tiles of 16 weight rows, in which a warp takes slices of 512 inputs, 16 in each lane.
+// The eight columns of its products are the slice's eight half blocks, each of which meets its own
+// weights in one column: so lanes never exchange inputs, and block t's sums end in the lanes with
+// lane % 4 == t. Weights wait in shared memory, of which a program takes under half: the next
+// kernel's can arrive meanwhile.
 
 constexpr int kBlocks = (INPUTS + 127) / 128, kRowBytes = kBlocks * 64;
+constexpr int kThreads = 32 * WARPS, kTileOutputs = GATED ? 8 : 16;
 
 struct Arguments {
   const u16 *x, *gain, *bias;
@@ -22,11 +25,28 @@ DEVICE float widen(u16 bits) {
   asm("cvt.f32." ELEMENT " %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }
-DEVICE float scale_of(float value) { return value; }
-DEVICE float scale_of(u16 bits) {
+DEVICE float scale_in(u32 word, int index) {
+  if (sizeof(Scale) == 4) return __uint_as_float(word);
   float value;
-  asm("cvt.f32." SCALE_ELEMENT " %0, %1;" : "=f"(value) : "h"(bits));
+  asm("cvt.f32." SCALE_ELEMENT " %0, %1;" : "=f"(value) : "h"(u16(word >> index % 2 * 16)));
   return value;
+}
+
+// Copies to shared memory, of which a thread awaits its own. With no `bytes`, zeros arrive.
+DEVICE void copy(uint4* target, const void* source, int bytes, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;"
+               ::"r"(u32(__cvta_generic_to_shared(target))), "l"(source), "r"(bytes), "l"(policy) : "memory");
+}
+DEVICE void copy(u32* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+               ::"r"(u32(__cvta_generic_to_shared(target))), "l"(u64(source) & ~3ull) : "memory");
+}
+DEVICE void copies_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void copies_wait_for_oldest() { asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory"); }
+DEVICE u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
 }
 
 // d += a b for a warp: 16 x 16 times 16 x 8.
@@ -45,9 +65,8 @@ DEVICE u32 numbers(u32 word) {
 }
 
 // Gates are a tile's upper eight rows, and their values the lower.
-DEVICE int weight_row(const Arguments& a, int row) {
-  if (GATED) return min(blockIdx.x * 8 + row % 8, a.outputs - 1) + row / 8 * a.outputs;
-  return min(blockIdx.x * 16 + row, a.outputs - 1);
+DEVICE int weight_row(const Arguments& a, int tile, int row) {
+  return min(tile * kTileOutputs + row % kTileOutputs, a.outputs - 1) + row / kTileOutputs * a.outputs;
 }
 
 DEVICE int first_input(int step) { return (step * WARPS * 32 + threadIdx.x) * 16; }
@@ -65,58 +84,79 @@ struct Lane {
   DEVICE float operator[](int i) const { return widen(words[i / 2] >> i % 2 * 16); }
 };
 
-// A lane's share of a slice of weights, in two rows. Loads of read-only data (`.nc`) would be moved
-// below the wait for the previous kernel.
-struct Slice {
-  u32 words[2][4][4] = {};
-  float scales[2] = {1, 1}, offsets[2] = {};
+// A lane's inputs of one slice, each four in the order 0, 2, 1, 3; and the sum of block lane % 4's.
+struct Inputs {
+  u32 pairs[8];
+  float total;
 
-  DEVICE Slice(const Arguments& a, int step) {
-    int lane = threadIdx.x % 32, first = (step * WARPS + threadIdx.x / 32) * 4;
-    UNROLL for (int half = 0; half < 2; half++) {
-      u64 row = weight_row(a, lane / 4 + 8 * half);
-      UNROLL for (int block = 0; block < 4; block++) {
-        u32* w = words[half][block];
-        if (kBlocks % (4 * WARPS) == 0 || first + block < kBlocks)
-          asm volatile("ld.global.cs.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"
-                       : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                       : "l"(a.cells + row * kRowBytes + (first + block) * 64 + lane % 4 * 16)
-                       : "memory");
-      }
-#if GROUP
-      u64 group = row * ((kBlocks * 128 + GROUP - 1) / GROUP) + min(first + lane % 4, kBlocks - 1) * 128 / GROUP;
-      scales[half] = scale_of(__ldca(a.scales + group));
-      if (OFFSETS) offsets[half] = __ldca(a.offsets + group);
-#endif
+  DEVICE void take(const Arguments& a, const Lane& x, const Lane& gain, float scale) {
+    auto normed = [&](int i) { return x[i] * scale * (gain[i] + a.gain_offset); };
+    UNROLL for (int i = 0; i < 8; i++) {
+      int first = i / 2 * 4 + i % 2;
+      pairs[i] = NORMED ? pack(normed(first), normed(first + 2))
+                        : __byte_perm(x.words[i & ~1], x.words[i | 1], i % 2 ? 0x7632 : 0x5410);
     }
-  }
-
-  // `x` holds each four inputs in the order 0, 2, 1, 3.
-  DEVICE void add_products(const u32 (&x)[8], float (&sums)[2]) const {
     constexpr u32 kOnes = ONE_BITS * 0x10001;
-    float totals[4] = {}, own[2];
-    UNROLL for (int j = 0; j < 4; j++) multiply(totals, kOnes, kOnes, kOnes, kOnes, x + 2 * j);
-    UNROLL for (int block = 0; block < 4; block++) {
-      float d[2][4] = {};
-      UNROLL for (int i = 0; i < 8; i++) {
-        u32 upper = words[0][block][i / 2] >> i % 2 * 4, lower = words[1][block][i / 2] >> i % 2 * 4;
-        multiply(d[i % 2], numbers(upper), numbers(lower), numbers(upper >> 8), numbers(lower >> 8), x + i / 2 * 2);
-      }
-      if (block == 0 || threadIdx.x % 4 == block) own[0] = d[0][0] + d[1][1], own[1] = d[0][2] + d[1][3];
-    }
-    float total = totals[0] + totals[1];
-    UNROLL for (int half = 0; half < 2; half++)
-      sums[half] += scales[half] * (own[half] - (BASE + 8) * total) + offsets[half] * total;
+    float totals[4] = {};
+    UNROLL for (int j = 0; j < 4; j++) multiply(totals, kOnes, kOnes, kOnes, kOnes, pairs + 2 * j);
+    total = totals[0] + totals[1];
   }
 };
 
-DEVICE float inverse_rms(const Arguments& a, Lane x) {
-  __shared__ float shares[WARPS];
-  float squares = 0;
-  UNROLL for (int step = 0; step < STEPS; step++) {
-    if (step > 0) x = Lane(a.x, step);
-    UNROLL for (int i = 0; i < 16; i++) squares += x[i] * x[i];
+DEVICE int first_block(int step) { return (step * WARPS + threadIdx.x / 32) * 4; }
+
+DEVICE int own_group(const Arguments& a, int tile, int step, int half) {
+  constexpr int kGroup = GROUP ? GROUP : 1;
+  int block = min(first_block(step) + threadIdx.x % 4, kBlocks - 1);
+  int row = weight_row(a, tile, threadIdx.x % 32 / 4 + 8 * half);
+  return row * ((kBlocks * 128 + kGroup - 1) / kGroup) + block * 128 / kGroup;
+}
+
+// Each thread's share of a slice of weights: 16 bytes of each block in two rows, and one block's scales.
+struct Stage {
+  uint4 codes[2][4][kThreads];
+  u32 scales[2][kThreads], offsets[2][kThreads];
+
+  DEVICE void fetch(const Arguments& a, int tile, int step) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      const char* row = a.cells + u64(weight_row(a, tile, threadIdx.x % 32 / 4 + 8 * half)) * kRowBytes;
+      UNROLL for (int i = 0; i < 4; i++) {
+        int block = first_block(step) + i;
+        bool real = kBlocks % (4 * WARPS) == 0 || block < kBlocks;
+        copy(codes[half][i] + threadIdx.x, row + real * block * 64 + threadIdx.x % 4 * 16, real * 16, evict_first());
+      }
+      if (GROUP) copy(scales[half] + threadIdx.x, a.scales + own_group(a, tile, step, half));
+      if (OFFSETS) copy(offsets[half] + threadIdx.x, a.offsets + own_group(a, tile, step, half));
+    }
   }
+
+  DEVICE void add_products(const Arguments& a, int tile, int step, const Inputs& x, float (&sums)[2]) const {
+    float own[2];
+    UNROLL for (int block = 0; block < 4; block++) {
+      uint4 rows[2] = {codes[0][block][threadIdx.x], codes[1][block][threadIdx.x]};
+      float d[2][4] = {};
+      UNROLL for (int i = 0; i < 8; i++) {
+        u32 upper = (&rows[0].x)[i / 2] >> i % 2 * 4, lower = (&rows[1].x)[i / 2] >> i % 2 * 4;
+        multiply(d[i % 2], numbers(upper), numbers(lower), numbers(upper >> 8), numbers(lower >> 8), x.pairs + i / 2 * 2);
+      }
+      if (block == 0 || threadIdx.x % 4 == block) own[0] = d[0][0] + d[1][1], own[1] = d[0][2] + d[1][3];
+    }
+    UNROLL for (int half = 0; half < 2; half++) {
+      float scale = GROUP ? scale_in(scales[half][threadIdx.x], own_group(a, tile, step, half)) : 1;
+      float offset = OFFSETS ? __uint_as_float(offsets[half][threadIdx.x]) : 0;
+      sums[half] += scale * (own[half] - (BASE + 8) * x.total) + offset * x.total;
+    }
+  }
+};
+
+struct Shared {
+  Stage stages[STAGES];
+  float shares[2][WARPS][16], squares[WARPS];
+};
+
+DEVICE float inverse_rms(const Arguments& a, const Lane (&x)[STEPS], float (&shares)[WARPS]) {
+  float squares = 0;
+  UNROLL for (int i = 0; i < 16 * STEPS; i++) squares += x[i / 16][i % 16] * x[i / 16][i % 16];
   UNROLL for (int apart = 16; apart; apart /= 2) squares += __shfl_xor_sync(~0u, squares, apart);
   shares[threadIdx.x / 32] = squares;
   __syncthreads();
@@ -125,20 +165,17 @@ DEVICE float inverse_rms(const Arguments& a, Lane x) {
   return rsqrtf(squares / INPUTS + a.eps);
 }
 
-// What the first warp makes of a row's sum.
+// What the first warp makes of a tile's sums. It is loaded before they are ready.
 struct Ending {
-  static constexpr int kOutputs = GATED ? 8 : 16;
-  float factor = 0;
+  float factor;
   u16 bias = 0, residual = 0;
 
-  DEVICE void load(const Arguments& a) {
-    factor = a.factors[weight_row(a, threadIdx.x % 16)];
-    if (BIASED) bias = a.bias[weight_row(a, threadIdx.x % 16)];
-    if (ADD) residual = a.out[weight_row(a, threadIdx.x % kOutputs)];
+  DEVICE Ending(const Arguments& a, int tile) : factor(a.factors[weight_row(a, tile, threadIdx.x % 16)]) {
+    if (BIASED) bias = a.bias[weight_row(a, tile, threadIdx.x % 16)];
+    if (ADD) residual = a.out[weight_row(a, tile, threadIdx.x % kTileOutputs)];
   }
 
-  DEVICE void write(const Arguments& a, float (&sums)[2]) const {
-    __shared__ float shares[WARPS][16];
+  DEVICE void write(const Arguments& a, int tile, float (&sums)[2], float (&shares)[WARPS][16]) const {
     UNROLL for (int half = 0; half < 2; half++) {
       sums[half] += __shfl_xor_sync(~0u, sums[half], 1);
       sums[half] += __shfl_xor_sync(~0u, sums[half], 2);
@@ -150,38 +187,43 @@ struct Ending {
     UNROLL for (int warp = 0; warp < WARPS; warp++) y += shares[warp][threadIdx.x % 16];
     y = y * factor + widen(bias);
     if (GATED) y = gated(y, __shfl_xor_sync(~0u, y, 8));
-    int output = blockIdx.x * kOutputs + threadIdx.x;
-    if (threadIdx.x < kOutputs && output < a.outputs) a.out[output] = pack(y + widen(residual), 0);
+    int output = tile * kTileOutputs + threadIdx.x;
+    if (threadIdx.x < kTileOutputs && output < a.outputs) a.out[output] = pack(y + widen(residual), 0);
   }
 };
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT_WARPS / WARPS)
-    nibble_product(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(kThreads, 2) nibble_product(const Arguments a) {
+  extern __shared__ uint4 memory[];
+  Shared& shared = *(Shared*)memory;
+  auto exists = [&](int tile) { return tile * kTileOutputs < a.outputs; };
+  auto fetch = [&](int number) {
+    int tile = blockIdx.x + number / STEPS * gridDim.x;
+    if (exists(tile)) {
+      shared.stages[number % STAGES].fetch(a, tile, number % STEPS);
+      if (threadIdx.x < 16) prefetch_near(a.factors + weight_row(a, tile, threadIdx.x));
+    }
+    copies_commit();
+  };
   let_next_kernel_start();
-  Slice slice(a, 0);
-  u64 row = weight_row(a, threadIdx.x % 16);
-  prefetch_near(a.factors + row);
-  if (STEPS > 1 && threadIdx.x < 16)
-    prefetch(a.cells + row * kRowBytes + WARPS * 256, kRowBytes - WARPS * 256);
-  Lane gain = NORMED ? Lane(a.gain, 0) : Lane();
+  UNROLL for (int number = 0; number < STAGES; number++) fetch(number);
+  Lane gains[STEPS], raw[STEPS];
+  if (NORMED) UNROLL for (int step = 0; step < STEPS; step++) gains[step] = Lane(a.gain, step);
   wait_for_previous_kernel();
 
-  Lane x(a.x, 0);
-  Ending ending;
-  float scale = NORMED ? inverse_rms(a, x) : 1, sums[2] = {};
-  UNROLL for (int next = 1; next <= STEPS; next++) {
-    auto normed = [&](int i) { return x[i] * scale * (gain[i] + a.gain_offset); };
-    u32 pairs[8];
-    UNROLL for (int i = 0; i < 8; i++) {
-      int first = i / 2 * 4 + i % 2;
-      pairs[i] = NORMED ? pack(normed(first), normed(first + 2))
-                        : __byte_perm(x.words[i & ~1], x.words[i | 1], i % 2 ? 0x7632 : 0x5410);
+  Inputs x[STEPS];
+  UNROLL for (int step = 0; step < STEPS; step++) raw[step] = Lane(a.x, step);
+  float scale = NORMED ? inverse_rms(a, raw, shared.squares) : 1;
+  UNROLL for (int step = 0; step < STEPS; step++) x[step].take(a, raw[step], gains[step], scale);
+
+  for (int tile = blockIdx.x, turn = 0; exists(tile); tile += gridDim.x, turn++) {
+    Ending ending(a, tile);
+    float sums[2] = {};
+    UNROLL for (int step = 0; step < STEPS; step++) {
+      int number = turn * STEPS + step;
+      copies_wait_for_oldest();
+      shared.stages[number % STAGES].add_products(a, tile, step, x[step], sums);
+      fetch(number + STAGES);
     }
-    Slice current = slice;
-    if (next < STEPS) slice = Slice(a, next), x = Lane(a.x, next);
-    if (next < STEPS && NORMED) gain = Lane(a.gain, next);
-    if (next == STEPS) ending.load(a);
-    current.add_products(pairs, sums);
+    ending.write(a, tile, sums, shared.shares[turn % 2]);
   }
-  ending.write(a, sums);
 }

@@ -9,12 +9,14 @@ from torch import Tensor
 from triton import cdiv
 
 from headrace.kernels.coding import Coding
+from headrace.kernels.gpu.chain import Chip
 from headrace.kernels.gpu.hopper import nvrtc
 from headrace.kernels.gpu.products import Epilogue
 from headrace.kernels.operands import Norm
 from headrace.kernels.reference.quantized import BLOCK_INPUTS, QuantizedMatrix
 
-_SLICE_INPUTS, _MOST_WARPS = 512, 8
+_SLICE_INPUTS, _MOST_WARPS, _MOST_STAGES = 512, 8, 3
+_MOST_INPUTS = 8 * _MOST_WARPS * _SLICE_INPUTS  # which stay in registers
 _ARGUMENTS = struct.Struct("8Qi2f4x")
 
 
@@ -25,7 +27,7 @@ class Form(NamedTuple):
     coding: Coding
     inputs: int
     warps: int
-    resident_warps: int  # on a multiprocessor, which bounds their registers
+    stages: int
     normed: bool
     biased: bool
     gated: bool
@@ -34,18 +36,21 @@ class Form(NamedTuple):
 
 def handles(x: Tensor, matrix: QuantizedMatrix, end: Epilogue) -> bool:
     coding = matrix.coding
-    aligned = matrix.inputs % 8 == 0 and x.data_ptr() % 16 == 0
+    fits = matrix.inputs <= _MOST_INPUTS and matrix.inputs % 8 == 0 and x.data_ptr() % 16 == 0
     whole_blocks = coding.kind == "int4" and coding.group % BLOCK_INPUTS == 0
-    return whole_blocks and aligned and end.is_usual(matrix.gated)
+    return whole_blocks and fits and end.is_usual(matrix.gated)
 
 
-def choose_warps(inputs: int) -> tuple[int, int]:
-    slices = cdiv(inputs, _SLICE_INPUTS)
-    steps = cdiv(slices, _MOST_WARPS)
-    return cdiv(slices, steps), 24 if steps == 1 else 16
+def choose_shape(chip: Chip, matrix: QuantizedMatrix) -> tuple[int, int, int]:
+    """The programs, and the warps and stages of each."""
+    tiles, slices = cdiv(matrix.outputs, 16), cdiv(matrix.inputs, _SLICE_INPUTS)
+    turns, steps = cdiv(tiles, chip.multiprocessors), cdiv(slices, _MOST_WARPS)
+    return cdiv(tiles, turns), cdiv(slices, steps), min(turns * steps, _MOST_STAGES)
 
 
-def multiply(x: Tensor, matrix: QuantizedMatrix, norm: Norm | None, end: Epilogue) -> None:
+def multiply(
+    chip: Chip, x: Tensor, matrix: QuantizedMatrix, norm: Norm | None, end: Epilogue
+) -> None:
     """After an RMS `norm`."""
     gain, eps, offset = (norm.weight, norm.eps, norm.offset) if norm else (None, 0.0, 0.0)
     tensors = (
@@ -53,8 +58,9 @@ def multiply(x: Tensor, matrix: QuantizedMatrix, norm: Norm | None, end: Epilogu
     )  # fmt: skip
     arguments = _ARGUMENTS.pack(*map(nvrtc.address, tensors), end.out.shape[1], eps, offset)
     fused = norm is not None, end.bias is not None, matrix.gated, end.add
-    form = Form(x.dtype, matrix.coding, matrix.inputs, *choose_warps(matrix.inputs), *fused)
-    _kernel(x.device, form).launch(cdiv(matrix.outputs, 16), arguments)
+    programs, warps, stages = choose_shape(chip, matrix)
+    form = Form(x.dtype, matrix.coding, matrix.inputs, warps, stages, *fused)
+    _kernel(x.device, form).launch(programs, arguments)
 
 
 def build(form: Form) -> bytes:
@@ -65,7 +71,7 @@ def build(form: Form) -> bytes:
     constants = {
         "INPUTS": form.inputs,
         "WARPS": form.warps,
-        "RESIDENT_WARPS": form.resident_warps,
+        "STAGES": form.stages,
         "STEPS": cdiv(form.inputs, form.warps * _SLICE_INPUTS),
         "GROUP": form.coding.group,
         "Scale": "float" if scale_dtype == torch.float32 else "u16",
@@ -81,4 +87,5 @@ def build(form: Form) -> bytes:
 
 @cache
 def _kernel(device: torch.device, form: Form) -> nvrtc.Kernel:
-    return nvrtc.Kernel(build(form), "nibble_product", 32 * form.warps, shared_bytes=0)
+    shared_bytes = form.warps * (form.stages * 32 * 144 + 132) + 16  # the size of `Shared`
+    return nvrtc.Kernel(build(form), "nibble_product", 32 * form.warps, shared_bytes)

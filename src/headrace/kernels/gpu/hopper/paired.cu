@@ -16,7 +16,7 @@ constexpr int kBand = 8;  // pairs of token tiles that stay in L2 while the weig
 struct Arguments {
   TensorMap x, weight, out;
   const float *token_scales, *factors;
-  int tokens, outputs, inputs, ahead;
+  int tokens, outputs, inputs;
 };
 
 struct Tiles {
@@ -49,30 +49,12 @@ struct Ring {
   }
 };
 
-DEVICE int own_rows(const Arguments& a, int output) {
-  return output + blockIdx.x % 2 * (GATED ? a.outputs : WIDTH / 2);
-}
-
-// With few tokens every weight comes from memory, and the stages are too few to cover its latency.
-// So weights are asked for in L2, `ahead` steps before they are fetched.
-struct Scout {
-  Tiles tile;
-  int input = 0;
-  bool going;
-
-  DEVICE Scout(const Arguments& a) : tile(a), going(a.ahead && tile.next()) {}
-  DEVICE void step(const Arguments& a, bool ask) {
-    if (!going) return;
-    if (ask) prefetch_box(&a.weight, input, own_rows(a, tile.output));
-    if ((input += 64) >= a.inputs) input = 0, going = tile.next();
-  }
-};
-
 DEVICE void fetch_weights(const Arguments& a, const Ring& ring, int output, int input) {
+  int side = blockIdx.x % 2;
   barrier_wait(ring.emptied(), ring.parity ^ 1);
   barrier_arrive_expecting(ring.filled(), kStageBytes);
-  copy_box_to_pair(ring.boxes() + kTokenBytes + blockIdx.x % 2 * kHalfBytes, &a.weight, input,
-                   own_rows(a, output), ring.filled());
+  copy_box_to_pair(ring.boxes() + kTokenBytes + side * kHalfBytes, &a.weight, input,
+                   output + side * (GATED ? a.outputs : WIDTH / 2), ring.filled());
 }
 
 DEVICE void fetch(const Arguments& a, Ring ring) {
@@ -80,14 +62,11 @@ DEVICE void fetch(const Arguments& a, Ring ring) {
   if (Tiles tile(a); tile.next())
     for (Ring ahead = ring; early < STAGES && early * 64 < a.inputs; early++, ahead.advance())
       fetch_weights(a, ahead, tile.output, early * 64);
-  Scout scout(a);
-  for (int step = 0; step < a.ahead; step++) scout.step(a, step >= early);
   wait_for_previous_kernel();
   for (Tiles tile(a); tile.next(); early = 0) {
     for (int input = 0; input < a.inputs; input += 64, ring.advance()) {
       if (input >= early * 64) fetch_weights(a, ring, tile.output, input);
       copy_box(ring.boxes(), &a.x, input, tile.token, ring.filled());
-      scout.step(a, true);
     }
   }
   // The other program must not arrive at the barriers of one that has ended.

@@ -14,7 +14,7 @@ from headrace.kernels.gpu.products import Epilogue
 _THREADS = 384
 _HEIGHT = 128
 _SHARED_BYTES = 226 * 1024
-_ARGUMENTS = struct.Struct("128s128s128s2Q4i32x")
+_ARGUMENTS = struct.Struct("128s128s128s2Q3i36x")
 
 
 def handles(x: Tensor, gated: bool, end: Epilogue) -> bool:
@@ -43,14 +43,9 @@ def multiply(
         *map(nvrtc.address, scales or (None, None)),
         *out.shape,
         x.shape[1],
-        steps_ahead(len(x)),
     )
     kernel = _kernel(x.device, out.dtype, width, gated, end.add, scales is not None)
     kernel.launch(chip.multiprocessors // 2 * 2, arguments)
-
-
-def steps_ahead(tokens: int) -> int:
-    return 10 if tokens <= 2 * _HEIGHT else 0
 
 
 def _panel(width: int, gated: bool) -> int:

@@ -58,7 +58,7 @@ class GpuQuantized:
             tiles.decode(matrix, weight)
             products.library_matmul(chip, x, DenseMatrix(weight, matrix.gated), end)
         elif is_vector and hopper.usable(chip, x.dtype) and hopper.nibbles.handles(x, matrix, end):
-            hopper.nibbles.multiply(x, matrix, norm, end)
+            hopper.nibbles.multiply(chip, x, matrix, norm, end)
         elif is_vector:
             vectors.matvec(chip, x, matrix, norm, end, plan.tiles, self._ada)
         else:

@@ -21,7 +21,9 @@ _LOWEST = tl.constexpr(-0x8000)  # the rank of no key
 def _piece(ranks, start, count):
     indexes = start + tl.arange(0, _SEARCHED)
     # Masked in whole bands, so that the loads are wide. What follows the end is `_LOWEST`.
-    return tl.load(ranks + indexes, indexes < tl.cdiv(count, 16) * 16, _LOWEST).to(tl.int32)
+    inside = indexes < tl.cdiv(count, 16) * 16
+    # Not as the load's `other`: Triton 3.6 packs a negative 16-bit constant wrongly.
+    return tl.where(inside, tl.load(ranks + indexes, inside, 0).to(tl.int32), _LOWEST)
 
 
 @triton.jit
