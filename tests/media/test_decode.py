@@ -123,6 +123,13 @@ def test_sound_keeps_its_pitch_and_length_and_mixes_its_channels(kind, codec, ra
     assert samples[2000:-2000].std() == pytest.approx(0.4 / 2**0.5, rel=0.1)
 
 
+def test_tags_in_an_old_encoding_do_not_matter():
+    clean = recording(noise(0, 0.1))
+    tagged = clean.replace(b"Lavf", b"\xe9t\xe9\xff")
+    assert tagged != clean
+    assert np.array_equal(decode_audio(tagged, RATE), decode_audio(clean, RATE))
+
+
 def test_recordings_that_are_too_long_or_of_another_kind_are_refused(monkeypatch, tmp_path):
     sound, (video, _) = recording(noise(0, 2)), film([picture(0)] * 4)
     (tmp_path / "a.wav").write_bytes(sound)
