@@ -33,9 +33,10 @@ DEVICE float scale_in(u32 word, int index) {
 }
 
 // Copies to shared memory, of which a thread awaits its own. With no `bytes`, zeros arrive.
-DEVICE void copy(uint4* target, const void* source, int bytes, u64 policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;"
-               ::"r"(u32(__cvta_generic_to_shared(target))), "l"(source), "r"(bytes), "l"(policy) : "memory");
+// A cache hint here made NVRTC 13.0 emit an illegal instruction.
+DEVICE void copy(uint4* target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
+               ::"r"(u32(__cvta_generic_to_shared(target))), "l"(source), "r"(bytes) : "memory");
 }
 DEVICE void copy(u32* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
@@ -43,11 +44,6 @@ DEVICE void copy(u32* target, const void* source) {
 }
 DEVICE void copies_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 DEVICE void copies_wait_for_oldest() { asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory"); }
-DEVICE u64 evict_first() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
-}
 
 // d += a b for a warp: 16 x 16 times 16 x 8.
 DEVICE void multiply(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, const u32* b) {
@@ -123,7 +119,7 @@ struct Stage {
       UNROLL for (int i = 0; i < 4; i++) {
         int block = first_block(step) + i;
         bool real = kBlocks % (4 * WARPS) == 0 || block < kBlocks;
-        copy(codes[half][i] + threadIdx.x, row + real * block * 64 + threadIdx.x % 4 * 16, real * 16, evict_first());
+        copy(codes[half][i] + threadIdx.x, row + real * block * 64 + threadIdx.x % 4 * 16, real * 16);
       }
       if (GROUP) copy(scales[half] + threadIdx.x, a.scales + own_group(a, tile, step, half));
       if (OFFSETS) copy(offsets[half] + threadIdx.x, a.offsets + own_group(a, tile, step, half));
