@@ -88,6 +88,16 @@ def test_admin_key_else_api_key_else_loopback(options, key, restricted, administ
             assert status_of(app, "POST", path, headers | elsewhere) in (401, 403)
 
 
+def test_no_other_spelling_of_a_path_gets_past_the_admin_key():
+    options, user = {"api_key": "user", "admin_api_key": "admin"}, {"x-api-key": "user"}
+    app = app_with(**options)
+    for path in ADMINISTRATIVE:
+        assert status_of(guard(**options), "POST", path + "\n", user) == 404
+        for other in (path + "/", "/" + path, "/health/.." + path, path.upper(), path + " "):
+            assert status_of(app, "POST", other, user) in (307, 404), other
+        assert status_of(app, "OPTIONS", path) == 405
+
+
 def test_without_a_key_a_page_must_itself_be_local():
     own = {"origin": "http://localhost:30000", "sec-fetch-site": "same-origin"}
     rebound = {"origin": "http://a.test:30000", "host": "a.test:30000"}

@@ -52,6 +52,8 @@ class Access:
         path = scope["path"]
         if scope["method"] == "OPTIONS" or path in OPEN:
             return None
+        if not path.isprintable():  # some Starlettes would route it without a final line break
+            return json_response({"error": "Not Found"}, 404)
         restricted = path in RESTRICTED or path.startswith(self._restricted)
         administrative = restricted or path in ADMINISTRATIVE
         keys = self._admin_keys if administrative else self._user_keys
