@@ -50,6 +50,8 @@ def test_both_dialects_and_prefixes(line, expected):
         ("m --max-queued-requests 0", "--max-queued-requests .* >= 1"),
         ("m --ssl-keyfile k", "needs --ssl-certfile"),
         ("m --max 1", "ambiguous"),
+        ("m --api=marker", "--api could match --api-key"),
+        ("m --otlp-traces-endpoint http://me:marker@localhost/v1", "no password"),
         ("m --apikey marker", "no option --apikey; did you mean --api-key"),
         ("m --api-key my marker", "one word"),
         ("m --enable-custom-logit-processor", "not supported.*--custom-logit-processors"),

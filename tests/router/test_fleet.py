@@ -152,6 +152,7 @@ async def test_keys_guard_the_router_and_reach_the_workers():
         ("--cache-threshold 2", "--cache-threshold '2' is not valid"),
         ("--service-discovery --selector app=x", r"dns\+http"),
         ("--api-kye marker", "no option --api-kye$"),
+        ("--worker=marker", "option: --worker could match"),
         ("--worker-urls localhost:1", "http://HOST:PORT"),
         ("--decode http://127.0.0.1:1", "--decode need --pd-disaggregation"),
         ("--prefill http://127.0.0.1:1 8998", "need --pd-disaggregation"),

@@ -21,6 +21,7 @@ STREAM = ENDLESS | {"stream": True}
 
 def test_keys_work_and_show_nowhere(tmp_path, tiny_model):
     flags = ("--api-key", "user-marker", "--admin-api-key=admin-marker", "--log-level", "debug")
+    flags += ("--cluster-secret", "a-marker", "--hicache-storage-url=valkey://:b-marker@localhost")
     with Server(tmp_path, tiny_model, *flags, command=PARROT, key="user-marker") as server:
         server.until_ready()
         shown = server.call("/server_info").text + server.call("/model_info").text
@@ -37,6 +38,8 @@ def test_keys_work_and_show_nowhere(tmp_path, tiny_model):
         assert server.call("/flush_cache", headers={"sec-fetch-site": "cross-site"}).status == 403
         shown += str([server.process.cmdline(), server.engine.cmdline(), server.engine.environ()])
         assert "-marker" not in shown + server.log
+        listening = [each for each in server.process.net_connections() if each.status == "LISTEN"]
+        assert [each.laddr for each in listening] == [("127.0.0.1", server.port)]
         assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
 
         # Nothing outlives a parent that had no chance to clean up.

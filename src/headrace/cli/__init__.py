@@ -15,7 +15,6 @@ def _serve(words: list[str]) -> int:
     from headrace.server.launch import serve
 
     args = parse_flags("headrace serve", words)
-    hide_from_process_list([args.api_key, args.admin_api_key, args.cluster_secret])
     if args.dp_size > 1:
         from headrace.router.replicas import serve_replicas
 

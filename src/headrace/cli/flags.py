@@ -2,12 +2,14 @@
 
 import argparse
 import os
+import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
 
+from headrace.cli.secrecy import hide_from_process_list
 from headrace.core.errors import LaunchError
 from headrace.core.foreign_options import IGNORED_SWITCHES, IGNORED_VALUES, MISSING, flag_of
 from headrace.core.options import FIELD_OF, SECRETS, ServerArgs, choices_of, takes_json
@@ -23,6 +25,8 @@ _EPILOG = (
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.startswith("ambiguous"):  # argparse repeats the value, which may be a key
+            message = re.sub(r"(?s)=.*(?= could match )", "", message)
         raise LaunchError(f"{message}; see {self.prog} --help")
 
 
@@ -41,6 +45,7 @@ def parse_flags(command: str, words: list[str], **defaults: Any) -> ServerArgs:
     config = _read_config(given.pop("config")) if "config" in given else {}
     keys = {name: os.environ.get(f"HEADRACE_{name.upper()}") or None for name in SECRETS}
     options: dict[str, Any] = strays | defaults | keys | config | given
+    hide_from_process_list([given.get(name) for name in SECRETS])
     return ServerArgs(**options)
 
 

@@ -367,6 +367,9 @@ class ServerArgs:
             raise LaunchError("--enable-response-store cannot be combined with --api-processes")
         if self.allow_local_media_files and self.no_allow_local_media_files:
             raise LaunchError("--allow-local-media-files is given with its opposite")
+        if "@" in self.otlp_traces_endpoint:  # /server_info shows it
+            advice = "must hold no password; use OTEL_EXPORTER_OTLP_HEADERS"
+            raise LaunchError(f"--otlp-traces-endpoint {advice}")
         if self.disable_radix_cache and self.uses_host_memory():
             raise LaunchError(
                 "Cache tiers and disaggregation need the prefix cache, which is off with "

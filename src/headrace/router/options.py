@@ -5,6 +5,7 @@
 import argparse
 import logging
 import os
+import re
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Annotated, Any, Literal, NoReturn, TypeAlias
 
@@ -97,6 +98,8 @@ class RouterArgs:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.startswith("ambiguous"):  # argparse repeats the value, which may be a key
+            message = re.sub(r"(?s)=.*(?= could match )", "", message)
         raise LaunchError(f"{message}; see {self.prog} --help")
 
 
