@@ -21,10 +21,10 @@ from headrace.scheduler import Scheduler
 QUESTION = list(range(100, 200))
 
 
-def truth(request):
-    """At each position, a number that depends on the salt and on every token up to there."""
+def truth(request, weights):
+    """At each position, a number that depends on the weights, the salt and the tokens so far."""
     weighted = request.tokens * np.arange(1, len(request.tokens) + 1)
-    return (weighted.cumsum() + len(request.salt)).astype(np.float32)
+    return (weighted.cumsum() + len(request.salt) + weights).astype(np.float32)
 
 
 class World:
@@ -40,7 +40,7 @@ class World:
         )
         self.requests, self.cached, self.finishes = {}, {}, {}
         self.scores, self.generated = defaultdict(list), defaultdict(int)
-        self.computed = 0
+        self.computed = self.weights = 0
 
     def submit(self, tokens, start=1, new_tokens=1, top=0, **fields):
         request = Request(
@@ -75,7 +75,7 @@ class World:
             arrival, start = self.rows[plan.rows[n]], plan.starts[n]
             self.computed += plan.counts[n]
             low = max(arrival.score_from or 2**30, start + 1)
-            if len(own := truth(arrival.request)[low : start + plan.counts[n] + 1]):
+            if len(own := truth(arrival.request, self.weights)[low : start + plan.counts[n] + 1]):
                 scored[n] = Scores(own, *[np.empty((len(own), 0), np.float32)] * 3)
         tokens = np.ones((len(plan.rows), 1), np.int32)
         return Result(counts=plan.samples.astype(np.int32), tokens=tokens, prompt_scores=scored)
@@ -93,7 +93,8 @@ class World:
         self.finishes |= {finish.key: finish for finish in outputs.finishes}
 
     def wanted(self, key):
-        return truth(self.requests[key])[self.requests[key].scoring.prompt_from :].tolist()
+        request = self.requests[key]
+        return truth(request, self.weights)[request.scoring.prompt_from :].tolist()
 
     def finish(self):
         """Every request ends once, with all of its scores or, if it was cut, their beginning."""
@@ -137,6 +138,20 @@ def test_a_cleared_store_lends_nothing():
     assert world.cached[key] == 0
 
 
+def test_requests_that_wait_during_an_update_get_no_scores_of_the_old_weights():
+    world = World()
+    earlier = world.submit(QUESTION)
+    world.finish()
+    del world.requests[earlier], world.finishes[earlier]
+    for length, start in (100, 1), (100, 1), (50, 20), (100, 70):
+        world.submit([*QUESTION[:length], 7], start)
+    assert len(world.loans._loans) == 4
+    world.weights = 1
+    assert world.scheduler.flush_cache()
+    world.loans.clear()
+    world.finish()
+
+
 @pytest.mark.parametrize("steps", [0, 1, 2])
 def test_a_borrower_outlives_its_lender(steps):
     world = World()
@@ -166,6 +181,8 @@ def test_any_traffic_gets_the_scores_that_it_would_get_alone(seed):
         tokens = QUESTION[: chance.randint(2, 100)] + [chance.randint(1, 2)] * chance.randint(0, 40)
         start = chance.choice([1, 1, 20, chance.randrange(1, len(tokens))])
         world.submit(tokens, min(start, len(tokens) - 1), chance.randint(0, 4))
+        if chance.random() < 0.1:
+            world.loans.clear()
         while chance.random() < 0.5:
             world.step(aborting=[key for key in range(next(world.keys)) if chance.random() < 0.1])
     world.finish()

@@ -6,9 +6,10 @@ import torch
 from msgspec.structs import replace
 from torch.nn.functional import normalize
 
-from headrace.core.errors import LaunchError
+from headrace.core.errors import LaunchError, RequestError
 from headrace.kernels.reference import Ops
 from tests.harness import Harness, random_prompts, request
+from tests.live.tending import Tended
 from tests.models.driver import CPU, edit_config, edit_tensors
 from tests.pooling.checkpoints import save_dense, save_model, save_modules, write_json
 from tests.tiny import VOCAB_SIZE
@@ -50,6 +51,18 @@ def test_every_mode_then_a_dense_layer_and_a_norm(tmp_path, model_type, step_tok
     with Harness(tmp_path, depth=2, chunked_prefill_size=step_tokens) as engine:
         for _ in range(2):
             assert_vectors(pool(engine), [normalize(dense(x).tanh(), dim=0) for x in joined])
+
+
+def test_an_update_replaces_the_dense_layer_but_cannot_change_the_mode(tmp_path):
+    for name, mode in ("old", "mean"), ("other", "cls"), ("new", "mean"):
+        model = save_model(tmp_path / name, "bert")
+        save_modules(tmp_path / name, {"pooling_mode": mode}, "Dense")
+        dense = save_dense(tmp_path / name / "2_Dense", 64, 8)
+    with Tended(tmp_path / "old") as engine:
+        engine.load(tmp_path / "new")
+        with pytest.raises(RequestError, match="differs in pooling"):
+            engine.load(tmp_path / "other")
+        assert_vectors(pool(engine), [dense(states(model, p).mean(0)).tanh() for p in PROMPTS])
 
 
 def test_older_files_and_names_on_pytorch_kernels(tmp_path):

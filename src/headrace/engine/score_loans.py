@@ -22,6 +22,7 @@ _STORE_BYTES = 64 * 2**20
 
 @dataclass
 class _Loan:
+    request: Request
     excerpts: list[Excerpt]
     held: list[Outputs] = field(default_factory=list)  # what came for it before its lenders' scores
     finished: bool = False
@@ -32,7 +33,7 @@ class _Loan:
 class _Writer:
     request: Request
     sheet: Sheet
-    stands_in: bool = False  # for a lender that left; nobody else knows its key
+    stands_in: bool = False  # for a lender that left or is outdated; nobody else knows its key
 
 
 class ScoreLoans:
@@ -47,7 +48,16 @@ class ScoreLoans:
         self._ahead: set[int] = set()  # borrowers for which something is held
 
     def clear(self) -> None:
+        """The weights may have changed, so borrowers that have not begun get fresh scores."""
         self._store.clear()
+        for key in self._loans.keys() - self._ahead:
+            loan = self._loans[key]
+            start, end = loan.excerpts[0].start, loan.excerpts[-1].end
+            prefix = structs.replace(loan.request, tokens=loan.request.tokens[:end])
+            loan.excerpts, sheet = self._store.divide(prefix, start)
+            if sheet.first < end:
+                loan.excerpts.append(Excerpt(sheet, sheet.first, end))
+                self._stand_in(prefix, sheet, sheet.first, end)
 
     def reduce(self, request: Request) -> Request:
         """The request to submit in this one's place."""
@@ -59,7 +69,7 @@ class ScoreLoans:
             self._writers[request.key] = _Writer(request, sheet)
         if not excerpts:
             return request
-        self._loans[request.key] = _Loan(excerpts)
+        self._loans[request.key] = _Loan(request, excerpts)
         rest = sheet.first if sheet.first < len(request.tokens) else None
         return structs.replace(request, scoring=structs.replace(scoring, prompt_from=rest))
 

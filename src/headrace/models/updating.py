@@ -85,6 +85,7 @@ def _differences(served: Checkpoint, other: Checkpoint) -> list[str]:
     for fields, each in ((old, served), (new, other)):
         del fields["stored_dtype"], fields["codings"]
         fields["quantization_config"] = vars(each.config.codings)
+    old["pooling"], new["pooling"] = served.pooling, other.pooling
     return [name for name in old if old[name] != new[name]]
 
 
