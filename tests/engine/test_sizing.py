@@ -139,6 +139,11 @@ def test_too_small_a_budget_says_what_to_change(budget_bytes):
         ({"device": "cuda", "base_gpu_id": 999}, GIB, "GPU 999 was asked for"),
         ({"device": "cpu"}, 1000, "Choose a smaller model or --dtype"),
         ({"mem_fraction_static": 1e-5}, GIB, "Raise --mem-fraction-static"),
+        ({"enable_hicache": True, "hicache_size": 2}, GIB, "Lower --hicache-size"),
+        ({"enable_multimodal": True}, GIB, "takes only text"),
+        ({"enable_return_routed_experts": True}, GIB, "with experts"),
+        ({"enable_pdmux": True, "device": "cpu"}, GIB, "needs an NVIDIA GPU"),
+        ({"enable_pdmux": True, "is_embedding": True}, GIB, "not for models that pool"),
     ],
 )
 def test_a_hopeless_launch_ends_before_weights_load(

@@ -9,6 +9,7 @@ from msgspec import structs
 
 from headrace import Engine
 from headrace.core.errors import LaunchError
+from tests.drafting.drafts import speculating
 from tests.harness import Harness, random_prompts, request
 from tests.tiny import tiny_checkpoint
 
@@ -66,6 +67,9 @@ def test_the_replys_field(folder, reference):
     assert np.array_equal(given, reference(prompt + reply["output_ids"]).ravel())
 
 
-def test_a_dense_model_is_refused(tiny_model):
-    with pytest.raises(LaunchError, match="with experts"):
-        Harness(tiny_model, enable_return_routed_experts=True)
+def test_trees_of_drafts_are_refused_before_the_weights_load(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr("headrace.engine.rank.load_weights", lambda *_: pytest.fail("too late"))
+    model = tiny_checkpoint(tmp_path, "mixtral")
+    trees = speculating("STANDALONE", tiny_model, (2, 2, 4))
+    with pytest.raises(LaunchError, match="--speculative-eagle-topk 1"):
+        Harness(model, enable_return_routed_experts=True, **trees)

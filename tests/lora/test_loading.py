@@ -160,10 +160,12 @@ def test_the_three_forms_of_lora_paths():
         ({"lora_paths": ["a=/no/such/folder"]}, "no folder"),
         ({"lora_target_modules": ["q_proj"]}, "add that module"),
         ({"lora_target_modules": ["qkv_proj", "lm_head"]}, "lm_head is not supported"),
+        ({"max_lora_rank": 4}, "raise --max-lora-rank"),
         ({"max_loaded_loras": 2}, "at least --max-loras-per-batch"),
         ({"is_embedding": True}, "LoRA is not supported"),
     ],
 )
-def test_launches_that_cannot_work(tuned, options, named):
+def test_launches_that_cannot_work(tuned, monkeypatch, options, named):
+    monkeypatch.setattr("headrace.engine.rank.load_weights", lambda *_: pytest.fail("too late"))
     with pytest.raises(LaunchError, match=named):
         Harness(tuned.base, **{"lora_paths": tuned.paths} | options)

@@ -49,6 +49,7 @@ def shared(tiny_model):
     with pytest.MonkeyPatch.context() as patch:
         if not NATIVE:
             patch.setattr(multiplexing, "divide_device", lambda *_: LateShares())
+            patch.setattr("headrace.engine.fitting._require_gpu", lambda _: None)
         engine = Harness(tiny_model, depth=2, max_total_tokens=2048, **OPTIONS)
     with engine:
         yield engine

@@ -67,6 +67,11 @@ class AdapterShelf:
                     f"choose from all, {', '.join(sorted(self.slots.modules))}"
                 )
         self.slots.allocate()
+        for source, folder in self.at_launch:  # so that a misfit shows before the model loads
+            try:
+                self.slots.pack(read_adapter(folder, self._config))
+            except RequestError as error:
+                raise LaunchError(cannot_load(source, error)) from None
         return self.slots.storage.nbytes
 
     def stock(self, source: AdapterSource, folder: str, wanted: str | None) -> Adapter:

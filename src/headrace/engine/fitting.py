@@ -1,13 +1,19 @@
-"""Fits the options to a model that is served in an unusual way, or refuses them."""
+"""Fits the options to the model or refuses them, before its weights are read."""
 
 import logging
 from dataclasses import replace
 
+import torch
+
 from headrace.core.errors import LaunchError
+from headrace.core.media import family_of, why_text_only
 from headrace.core.options import ServerArgs
 from headrace.core.pooling import Pooling
+from headrace.engine import host_memory, memory
 from headrace.engine.devices import Defaults
-from headrace.models import Checkpoint
+from headrace.models import Checkpoint, Decoder, outline_model
+from headrace.parallel import Mesh
+from headrace.runner.routes import log_routes
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +24,16 @@ _STEPS_OF_PAGES = 4
 def fit_options(args: ServerArgs, checkpoint: Checkpoint, defaults: Defaults) -> ServerArgs:
     if args.enable_lora:
         _check_lora(checkpoint)
+    family = family_of(checkpoint.repository.read_json("config.json"))
+    takes_media = not why_text_only(args, family, checkpoint.pooling is not None)
+    if args.enable_pdmux:
+        _check_multiplexing(checkpoint, takes_media)
+        _require_gpu(args)
+    if args.enable_return_routed_experts:
+        log_routes(_outline(checkpoint), step_tokens=1)
+    if args.enable_hierarchical_cache:
+        free_bytes = memory.measure(torch.device("cpu")).free_bytes
+        host_memory.check_fits(args.hicache_size * host_memory.GB, free_bytes)
     if checkpoint.falls_back:
         return _for_fallback(args, checkpoint.config.architecture)
     if args.enable_torch_compile:
@@ -32,6 +48,25 @@ def _check_lora(checkpoint: Checkpoint) -> None:
         raise LaunchError("LoRA is not supported with the Transformers fallback")
     if checkpoint.pooling is not None or checkpoint.config.architecture.startswith("Whisper"):
         raise LaunchError("LoRA is not supported for models that pool or transcribe")
+
+
+def _outline(checkpoint: Checkpoint) -> Decoder:
+    return outline_model(checkpoint.config, torch.float32, Mesh(), context_tokens=1)
+
+
+def _check_multiplexing(checkpoint: Checkpoint, takes_media: bool) -> None:
+    if takes_media:
+        raise LaunchError("--enable-pdmux serves only text: add --disable-multimodal")
+    if checkpoint.pooling or checkpoint.falls_back or _outline(checkpoint).is_recurrent:
+        raise LaunchError(
+            "--enable-pdmux is not for models that pool, have recurrent layers or run on the "
+            "Transformers fallback"
+        )
+
+
+def _require_gpu(args: ServerArgs) -> None:
+    if args.device == "cpu" or not torch.cuda.is_available():
+        raise LaunchError("--enable-pdmux needs an NVIDIA GPU")
 
 
 def _for_fallback(args: ServerArgs, architecture: str) -> ServerArgs:

@@ -77,6 +77,14 @@ def _piece(group: KVGroup, pool: Tensor, mesh: Mesh) -> Piece:
     return Piece(mesh.stage, first_head, (layers, halves, heads, width))
 
 
+def check_fits(size_bytes: float, free_bytes: int) -> None:
+    if size_bytes > max(free_bytes, 0):
+        raise LaunchError(
+            f"The host tier would take {size_bytes / GB:.1f} GB, but {max(free_bytes, 0) / GB:.1f} "
+            "GB are free. Lower --hicache-size or --hicache-ratio"
+        )
+
+
 def _count_frames(
     args: ServerArgs, capacity: Capacity, layout: Layout, device: torch.device
 ) -> list[int]:
@@ -90,11 +98,7 @@ def _count_frames(
         )
     elif args.hicache_size or args.hicache_ratio:
         size = args.hicache_size * GB or (args.hicache_ratio or 0) * pool_bytes
-        if size > free_bytes:
-            raise LaunchError(
-                f"The host tier would take {size / GB:.1f} GB, but {max(free_bytes, 0) / GB:.1f} "
-                "GB are free. Lower --hicache-size or --hicache-ratio"
-            )
+        check_fits(size, free_bytes)
     else:
         size = min(_RATIO * pool_bytes, _FREE_SHARE * free_bytes / args.dp_size)
         size = size if args.enable_hierarchical_cache else min(size, _TRANSFER_BYTES)

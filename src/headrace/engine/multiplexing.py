@@ -22,7 +22,6 @@ from headrace.core.seams import Ranks, Step
 from headrace.engine.loop import Channel, Loop
 from headrace.engine.rank import RankParts
 from headrace.kernels.reference import Ops
-from headrace.models.fallback import Fallback
 from headrace.runner.prompts import CHUNKS_IN_FLIGHT, Launched, PromptRunner, Shares
 from headrace.scheduler import Scheduler
 
@@ -174,13 +173,7 @@ class MultiplexedLoop(Loop):
 
 def make_lane(parts: RankParts, cache: PrefixCache, generates: bool) -> Lane:
     args, model = parts.args, parts.spans.model
-    if parts.spans.encodings is not None:
-        raise LaunchError("--enable-pdmux serves only text: add --disable-multimodal")
-    if not generates or model.is_recurrent or isinstance(model, Fallback):
-        raise LaunchError(
-            "--enable-pdmux is not for models that pool, have recurrent layers or run on the "
-            "Transformers fallback"
-        )
+    assert generates, "`fit_options` refuses the models that a lane cannot serve"
     shares = divide_device(parts.ops, args.pdmux_prefill_sms)
     recorded = not args.disable_prefill_cuda_graph
     runner = PromptRunner(model, parts.capacity, parts.state, shares, recorded)

@@ -106,6 +106,8 @@ def prepare(
 
     shape = _shape(args, checkpoint.config.architecture, model.is_recurrent)
     shape = replace(shape, width=_fitting(shape.width, model))
+    if args.enable_return_routed_experts and shape.branches > 1:
+        raise LaunchError("--enable-return-routed-experts needs --speculative-eagle-topk 1")
     load: Callable[[], DraftModel]
     if path is None or _uses_own_head(args, checkpoint):
         load = partial(load_prediction_head, checkpoint, model, context)
