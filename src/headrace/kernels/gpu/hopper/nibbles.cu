@@ -188,7 +188,8 @@ struct Ending {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2) nibble_product(const Arguments a) {
+// Two kernels fit in the registers of a multiprocessor, if one of them has a single step.
+extern "C" __global__ void __maxnreg__(STEPS > 1 ? 160 : 96) nibble_product(const Arguments a) {
   extern __shared__ uint4 memory[];
   Shared& shared = *(Shared*)memory;
   auto exists = [&](int tile) { return tile * kTileOutputs < a.outputs; };
