@@ -4,8 +4,8 @@
 // A program walks tiles of 16 weight rows, in which a warp takes slices of 512 inputs, 16 in each lane.
 // The eight columns of its products are the slice's eight half blocks, each of which meets its own
 // weights in one column: so lanes never exchange inputs, and block t's sums end in the lanes with
-// lane % 4 == t. Weights wait in shared memory, of which a program takes under half: the next
-// kernel's can arrive meanwhile.
+// lane % 4 == t. Weights wait in shared memory, and leave room there for the next kernel's
+// first ones.
 
 constexpr int kBlocks = (INPUTS + 127) / 128, kRowBytes = kBlocks * 64;
 constexpr int kThreads = 32 * WARPS, kTileOutputs = GATED ? 8 : 16;

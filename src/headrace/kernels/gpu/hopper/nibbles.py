@@ -15,7 +15,7 @@ from headrace.kernels.gpu.products import Epilogue
 from headrace.kernels.operands import Norm
 from headrace.kernels.reference.quantized import BLOCK_INPUTS, QuantizedMatrix
 
-_SLICE_INPUTS, _MOST_WARPS, _MOST_STAGES = 512, 8, 3
+_SLICE_INPUTS, _MOST_WARPS = 512, 8
 _MOST_INPUTS = 8 * _MOST_WARPS * _SLICE_INPUTS  # which stay in registers
 _ARGUMENTS = struct.Struct("8Qi2f4x")
 
@@ -44,8 +44,10 @@ def handles(x: Tensor, matrix: QuantizedMatrix, end: Epilogue) -> bool:
 def choose_shape(chip: Chip, matrix: QuantizedMatrix) -> tuple[int, int, int]:
     """The programs, and the warps and stages of each."""
     tiles, slices = cdiv(matrix.outputs, 16), cdiv(matrix.inputs, _SLICE_INPUTS)
-    turns, steps = cdiv(tiles, chip.multiprocessors), cdiv(slices, _MOST_WARPS)
-    return cdiv(tiles, turns), cdiv(slices, steps), min(turns * steps, _MOST_STAGES)
+    steps, turns = cdiv(slices, _MOST_WARPS), cdiv(tiles, chip.multiprocessors)
+    if steps == 1 and turns > 2:  # two programs on a multiprocessor hide one another's barriers
+        turns = cdiv(turns, 2)
+    return cdiv(tiles, turns), cdiv(slices, steps), min(turns * steps, 2 if steps == 1 else 3)
 
 
 def multiply(
