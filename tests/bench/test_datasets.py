@@ -39,7 +39,7 @@ def saved(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     "text",
-    ["\n".join(LINES), "\r\n{}\r\n \r\n{}\r\n".format(*LINES), json.dumps(RECORDS, indent=1)],
+    ["\n".join(LINES), "\r\n{}\r\n \r\n\ufeff{}\r\n".format(*LINES), json.dumps(RECORDS, indent=1)],
 )
 def test_a_file_reads_the_same_however_it_was_saved(saved, text, encoding):
     assert read_records(saved(text.encode(encoding))) == RECORDS

@@ -84,7 +84,7 @@ def test_files_of_other_editors_and_versions_hold_the_same_adapter(engine, tuned
     folder = altered(tuned, tmp_path)
     unload(engine, identity := load(engine, folder))
     config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
-    config.write_text(config.read_text(), encoding="utf-8-sig")
+    config.write_text(config.read_text().replace("LORA", "LoRA"), encoding="utf-8-sig")
     torch.save(load_file(weights), folder / "adapter_model.bin")
     weights.unlink()
     assert load(engine, folder) == identity

@@ -114,7 +114,7 @@ def test_variables_and_continuing(door):
 
 def test_a_template_file_may_come_from_windows(door, tmp_path):
     path = tmp_path / "template.jinja"
-    path.write_bytes(("\ufeff[\r\n" + PLAIN).encode())
+    path.write_bytes(("\ufeff[\r\n" + PLAIN + "\r\n \r\n").encode())
     assert door(chat_template=path).text(messages=[USER]) == "[\nuser:Hi;"
     (wrapped := tmp_path / "T.JSON").write_text(json.dumps({"chat_template": PLAIN}))
     assert door(chat_template=wrapped).text(messages=[USER]) == "user:Hi;"
@@ -125,9 +125,21 @@ def test_a_template_file_may_come_from_windows(door, tmp_path):
         door(chat_template="no-such-name")
 
 
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_a_byte_order_mark_in_a_checkpoint_is_skipped_or_named(tiny_model, tmp_path, name):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    clean = (model / name).read_text()
+    (model / name).write_text(clean, encoding="utf-8-sig", newline="\r\n")
+    if name.endswith(".jinja"):
+        assert Tokenizer.load(ServerArgs(model)).reference.chat_template == clean
+    else:
+        with pytest.raises(LaunchError, match=f" {name} .*byte-order mark"):
+            Tokenizer.load(ServerArgs(model))
+
+
 def test_end_tokens_are_the_union_of_three_sources(tiny_model, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "model")
-    (model / "generation_config.json").write_text('{"eos_token_id": [5, 7], "top_p": 0.5}')
+    (model / "generation_config.json").write_text('{"eos_token_id": [5, "7"], "top_p": 0.5}')
     args = ServerArgs(model, json_model_override_args={"eos_token_id": 9})
     tokenizer = Tokenizer.load(args)
     assert tokenizer.end_ids == {2, 5, 7, 9}

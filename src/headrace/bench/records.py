@@ -12,7 +12,7 @@ from headrace.core.errors import LaunchError
 Record: TypeAlias = dict[str, Any]
 
 FORMAT_VERSION = 1
-_BLANK = re.compile(r"\s*")
+_BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined each bring a byte-order mark
 
 
 def read_records(path: str) -> list[Record]:

@@ -529,16 +529,15 @@ def checked(name: str, kind: Any, value: Any) -> Any:
             value = value.item()
         elif isinstance(value, str) and takes_json(kind):
             value = json.loads(value)
-        elif isinstance(value, str) and name in _CASE:
-            value = _CASE[name](value)
+        elif isinstance(value, str):
+            value = {choice.lower(): choice for choice in choices_of(kind)}.get(
+                value.lower(), value
+            )
         return msgspec.convert(value, kind, strict=False)
-    except (ValueError, msgspec.ValidationError) as error:
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
         choices = choices_of(kind)
         reason = f"choose from {', '.join(choices)}" if choices else str(error)
         raise LaunchError(f"{flag_of(name)}{shown} is not valid: {reason}") from None
-
-
-_CASE = {"log_level": str.lower, "speculative_algorithm": str.upper}
 
 
 def takes_json(kind: Any) -> bool:

@@ -28,7 +28,7 @@ _HARMLESS = frozenset({
 })  # fmt: skip
 # Other initializations, such as PiSSA's, change the base's weights too.
 _ALLOWED: dict[str, tuple[Any, ...]] = {
-    "peft_type": ("LORA",),
+    "peft_type": ("lora",),
     "bias": ("none",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
@@ -100,7 +100,8 @@ def _read(folder: Path, config: DecoderConfig) -> Pairs:
 def _scaling(options: dict[str, Any]) -> _Scaling:
     for name, value in options.items():
         known = name in _HARMLESS or name in _Scaling.__struct_fields__
-        if value and not known and value not in _ALLOWED.get(name, ()):
+        spelt = value.lower() if isinstance(value, str) else value
+        if value and not known and spelt not in _ALLOWED.get(name, ()):
             raise RequestError(f"{name}={value!r} is not supported: merge it into the model")
     return msgspec.convert(options, _Scaling, strict=False)
 

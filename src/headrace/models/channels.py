@@ -40,8 +40,8 @@ def read_channels(path: Path, kind: str, layers: Mapping[int, Attention]) -> dic
         stored = json.loads(path.read_bytes())
     except OSError as error:
         raise LaunchError(f"cannot read the channels in {path}: {error.strerror}") from None
-    except (ValueError, RecursionError):
-        stored = None
+    except (ValueError, RecursionError) as error:
+        raise LaunchError(f"{path} is no JSON object: {error}") from None
     if not isinstance(stored, dict):
         raise LaunchError(f"{path} is no JSON object; make it with `headrace calibrate-channels`")
     if stored.get("version", VERSION) != VERSION:

@@ -258,4 +258,5 @@ def _find_template(choice: str | None, own: str | dict[str, str] | None) -> str 
         ) from None
     if not isinstance(source, str) or "messages" not in source:
         raise LaunchError(f"--chat-template {choice!r} never uses `messages`")
-    return source
+    # Blank lines after the last tag are an editor's, and would end every prompt.
+    return source.rstrip() if source.rstrip().endswith("%}") else source

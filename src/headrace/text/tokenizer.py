@@ -7,6 +7,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from headrace import gguf
 from headrace.core.errors import LaunchError, RequestError
 from headrace.core.media import family_of, language_fields
@@ -35,7 +37,7 @@ class Tokenizer:
         sources = (config, language_fields(config), generation)
         ends = [*(source.get("eos_token_id") for source in sources), reference.eos_token_id]
         listed = (end if isinstance(end, list) else [end] for end in ends)
-        self.end_ids = frozenset(token for ids in listed for token in ids if token is not None)
+        self.end_ids = _end_ids([token for ids in listed for token in ids if token is not None])
 
         self.loaded = len(reference) > 0
         self.pieces: Pieces = read_pieces(reference) if self.loaded else defaultdict(bytes)
@@ -83,6 +85,13 @@ class Tokenizer:
         return self.pieces[token].decode(errors="replace")
 
 
+def _end_ids(stated: list[Any]) -> frozenset[int]:
+    try:
+        return msgspec.convert(stated, frozenset[int], strict=False)
+    except msgspec.ValidationError:
+        raise LaunchError(f"the model's eos_token_id must hold numbers, not {stated}") from None
+
+
 def keep_torch_out() -> None:
     """Stop Transformers from importing torch, which takes seconds and half a gigabyte.
 
@@ -113,6 +122,7 @@ def _load_reference(args: ServerArgs, config: dict[str, Any], header: gguf.Heade
             use_fast=args.tokenizer_mode != "slow",
             **{} if mistral else {"fix_mistral_regex": False},
         )
+        has_tokens = bool(reference.encode("a", add_special_tokens=False))
     except Exception as error:  # Transformers raises a dozen kinds
         if not config:  # then the tokenizer is not what is wrong
             raise LaunchError(
@@ -122,11 +132,25 @@ def _load_reference(args: ServerArgs, config: dict[str, Any], header: gguf.Heade
             ) from None
         raise LaunchError(
             f"cannot load a tokenizer from {path!r}; check --model-path, or give "
-            f"--tokenizer-path: {error}"
+            f"--tokenizer-path: {_faulty_file(Path(path)) or error}"
         ) from None
-    if not reference.encode("a", add_special_tokens=False):
+    if not has_tokens:
         raise LaunchError(f"{path!r} has no tokenizer files; give --tokenizer-path")
+    if isinstance(reference.chat_template, str):  # Transformers would put the mark in each prompt
+        reference.chat_template = reference.chat_template.removeprefix("\ufeff")
     return reference
+
+
+def _faulty_file(folder: Path) -> str | None:
+    """Transformers names either the file or the fault, and reads no byte-order mark."""
+    for name in ("config.json", "tokenizer_config.json", "tokenizer.json"):
+        try:
+            json.loads((folder / name).read_text(encoding="utf-8"))
+        except OSError:
+            continue
+        except ValueError as error:
+            return f"{name} must be JSON in UTF-8 with no byte-order mark ({error})"
+    return None
 
 
 def _no_tokens() -> Any:

@@ -141,7 +141,7 @@ def _end_tokens(folder: Path, tokenizer: Tokenizer) -> tuple[int, ...]:
         found.update(ids if isinstance(ids, list) else [ids])
         if name:
             found.add(tokenizer.token_to_id(name["content"] if isinstance(name, dict) else name))
-    return tuple(sorted(token for token in found if token is not None))
+    return tuple(sorted({int(token) for token in found if token is not None}))
 
 
 def _folder(path: str, revision: str | None, download_dir: str | None) -> Path:
