@@ -5,10 +5,10 @@ from contextlib import closing
 import pytest
 
 from headrace.engine.native import GenerateBody
-from headrace.server.exchange import MAX_BODY_BYTES, MAX_PROMPTS
+from headrace.server.exchange import MAX_BODY_BYTES, MAX_NESTING, MAX_PROMPTS
 from headrace.server.openai.chat import ChatBody
 from headrace.server.openai.completions import CompletionBody
-from headrace.text.params import SamplingParams
+from headrace.text.params import MAX_GRAMMAR_CHARS, SamplingParams
 from tests.parrot import CONTEXT_TOKENS, VOCAB_SIZE
 from tests.server.running import ENDLESS, eventually
 
@@ -53,6 +53,8 @@ def ids(value):
         ("/generate", params(temprature=1), "temprature"),
         ("/generate", params(stop=["a"] * 33), "stop"),
         ("/generate", params(stop_regex="(a"), "stop_regex"),
+        ("/generate", params(regex="a" * (MAX_GRAMMAR_CHARS + 1)), "regex"),
+        ("/generate", {"text": ["a"] * 3} | params(regex="a" * MAX_GRAMMAR_CHARS, n=128), "regex"),
         ("/generate", params(regex="a", ebnf="b"), "ebnf"),
         ("/generate", {"return_logprob": True, "token_ids_logprob": [-1]}, "token_ids_logprob"),
         ("/generate", {"return_logprob": True, "logprob_start_len": 2}, "logprob_start_len"),
@@ -102,6 +104,13 @@ def test_broken_bodies(server, path):
     for body in [b"{", b"[]", b"\xff", b'{"text": "a\\ud800"}', b"[" * 10**5, *numbers]:
         assert server.call(path, body).status == 400, body[:30]
     assert "lone" in server.call(path, b'{"text": "a\\ud800"}').text
+
+
+@pytest.mark.parametrize("depth", [MAX_NESTING, MAX_NESTING + 1, 950, 10**5])
+def test_nesting_has_one_limit(server, depth):
+    body = b'{"messages": [{"role": "user", "content": "[[[", "extra": %b}], "max_tokens": 1}'
+    reply = server.call(CHAT, body % (b"[" * (depth - 3) + b"]" * (depth - 3)))
+    assert reply.status == 200 if depth == MAX_NESTING else "nest at most" in reply.json["message"]
 
 
 def test_an_oversized_body_is_refused_unread(server):

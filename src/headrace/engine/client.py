@@ -51,7 +51,7 @@ from headrace.text.chat import ChatTemplate
 from headrace.text.conversation import Conversations
 from headrace.text.intake import Intake, Job, Order, check_preferred_params
 from headrace.text.output import Output
-from headrace.text.params import convert
+from headrace.text.params import check_grammar_size, convert
 from headrace.text.pooling import PoolingJob
 from headrace.text.tokenizer import Tokenizer
 
@@ -245,8 +245,12 @@ class Client:
 
     def _accept(self, jobs: list[Job], max_sequences: int | None) -> list[Order]:
         orders: list[Order] = []
+        grammar_chars = 0
         for n, job in enumerate(jobs):
             own = self._conversations.accept(job)
+            if grammar := own[0].request.grammar:
+                grammar_chars += len(grammar.source) * len(own)
+                check_grammar_size(len(grammar.source), grammar_chars, own[0].grammar_field)
             if job.bootstrap is not None:
                 paired = job.bootstrap.paired(
                     [each.request for each in own], n, len(jobs), self.args

@@ -96,6 +96,7 @@ class NativeCall:
             self._batched = isinstance(given, list) and not isinstance(given[0], int)
             self._prompts = given if self._batched else [given]
         self._field = field
+        self._asks_by_prompt = not all(isinstance(t, int) for t in body.token_ids_logprob or ())
         self._turns: dict[int, SessionParams] = {}  # by the identity of a job
         self._replaced: set[SessionParams] = set()
 
@@ -162,7 +163,7 @@ class NativeCall:
     def _logprobs(self, n: int) -> Logprobs:
         start = self._nth("logprob_start_len", n)
         asked: Any = self._body.token_ids_logprob or []
-        if not all(isinstance(token, int) for token in asked):
+        if self._asks_by_prompt:
             asked = self._nth("token_ids_logprob", n) or []
         if isinstance(asked, int):
             field = "token_ids_logprob"

@@ -24,6 +24,7 @@ from headrace.text.intake import Job
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_NESTING = 128  # well inside the stack of all that later walks a body
 MAX_PROMPTS = 4096
 MAX_SEQUENCES = 16_384
 
@@ -32,6 +33,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_CONTAINERS = frozenset({dict, list})
 _DONE = b"data: [DONE]\n\n"
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
@@ -72,13 +74,31 @@ async def read_object(request: Request, *, optional: bool = False) -> dict[str, 
         return {}
     try:
         body = msgspec.json.decode(data.removeprefix(BOM_UTF8))
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise _too_deep() from None
+    except (msgspec.DecodeError, ValueError) as error:
         # The decoder calls half a surrogate pair truncation.
         hint = r"; look for a lone \ud800 to \udfff" if _SURROGATE.search(data) else ""
         raise RequestError(f"the body is not valid JSON: {error}{hint}") from None
     if not isinstance(body, dict):
         raise RequestError("the body must be a JSON object")
+    if data.count(b"[") + data.count(b"{") > MAX_NESTING:
+        _check_nesting(body)
     return body
+
+
+def _check_nesting(body: dict[str, Any]) -> None:
+    level: list[Any] = [body]
+    for _ in range(MAX_NESTING):
+        inside = (each.values() if type(each) is dict else each for each in level)
+        level = [part for parts in inside for part in parts if type(part) in _CONTAINERS]
+        if not level:
+            return
+    raise _too_deep()
+
+
+def _too_deep() -> RequestError:
+    return RequestError(f"the body may nest at most {MAX_NESTING} levels deep")
 
 
 def _too_large() -> RequestError:

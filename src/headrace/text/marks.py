@@ -29,18 +29,19 @@ def marked(messages: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[A
     for index, message in enumerate(messages):
         content = message.get("content")
         if isinstance(content, list) and any(map(_kind_of, content)):
-            parts: list[Any] = []
+            runs: list[list[Any]] = []  # of parts that become one
             joins = False  # whether the last part ends in a mark, so that no newline follows
             for place, part in enumerate(content):
                 if kind := _kind_of(part):
                     field = f"messages[{index}].content[{place}]"
                     attachments.append(Attachment(kind, _source(part, kind, field), field))
                     part = {"type": "text", "text": MARKS[kind]}
-                if (kind or joins) and parts and _is_text(part) and _is_text(parts[-1]):
-                    part = part | {"text": parts.pop()["text"] + part["text"]}
-                parts.append(part)
+                if (kind or joins) and runs and _is_text(part) and _is_text(runs[-1][-1]):
+                    runs[-1].append(part)
+                else:
+                    runs.append([part])
                 joins = kind is not None
-            message = message | {"content": parts}
+            message = message | {"content": [*map(_joined, runs)]}
         plain.append(message)
     return plain, attachments
 
@@ -57,6 +58,10 @@ def as_parts(message: dict[str, Any], kinds: Sequence[Kind], always: bool) -> di
         if piece or len(pieces) == 1
     ]
     return message | {"content": parts}
+
+
+def _joined(run: list[Any]) -> Any:
+    return run[0] if len(run) == 1 else run[-1] | {"text": "".join(part["text"] for part in run)}
 
 
 def _kind_of(part: Any) -> Kind | None:

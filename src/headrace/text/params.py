@@ -15,6 +15,8 @@ MAX_STOPS = 32
 MAX_STOP_CHARS = 1024
 MAX_LISTED_TOKENS = 1024  # in logit_bias, stop_token_ids and token_ids_logprob
 MAX_TOP_LOGPROBS = 128
+MAX_GRAMMAR_CHARS = 2**20
+MAX_CALL_GRAMMAR_CHARS = 2**28  # each sequence takes a copy to the engine
 DEFAULT_NEW_TOKENS = 128
 _GREEDY_BELOW = 1e-6
 _MAX_FLOAT = 1e30  # far inside float32, and a bound that NaN and infinity fail
@@ -60,6 +62,15 @@ def check_tokens(tokens: list[int], vocab_size: int, field: str) -> None:
     for token in tokens:
         if not 0 <= token < vocab_size:
             raise outside_vocabulary(token, vocab_size, field)
+
+
+def check_grammar_size(chars: int, call_chars: int, field: str | None) -> None:
+    """Of one grammar, and of those of all a call's sequences so far."""
+    if chars > MAX_GRAMMAR_CHARS:
+        raise RequestError(f"{field} is longer than {MAX_GRAMMAR_CHARS} characters", field=field)
+    if call_chars > MAX_CALL_GRAMMAR_CHARS:
+        message = f"{field} times prompts times n is over {MAX_CALL_GRAMMAR_CHARS} characters"
+        raise RequestError(f"{message}; split the batch", field=field)
 
 
 def outside_vocabulary(token: object, vocab_size: int, field: str) -> RequestError:

@@ -26,7 +26,6 @@ from headrace.decoding.grammar.vocabulary import Vocabulary
 _WORKERS = 2  # so that one slow grammar does not hold up the rest
 _KEPT_GRAMMARS = 256
 _USERS_OF_A_LEXER = 2  # before another is made
-_MOST_CHARACTERS = 1 << 20
 # The default limits bound the work for each mask. Verbose errors would quote the output.
 _LIMITS = LLParserLimits(verbose_errors=False)
 
@@ -101,8 +100,7 @@ class Compiler:
             jobs.append(job := Job(grammar.kind, self._timeout_s))
             job.future = self._workers.submit(self._compile, grammar, job)
         job.users += 1
-        if len(grammar.source) <= _MOST_CHARACTERS:
-            self._jobs[grammar] = jobs
+        self._jobs[grammar] = jobs
         if len(self._jobs) > _KEPT_GRAMMARS:
             self._jobs.popitem(last=False)
         return job
@@ -123,8 +121,6 @@ class Compiler:
             return self._loaded
 
     def _compile(self, grammar: Grammar, job: Job) -> Compiled:
-        if len(grammar.source) > _MOST_CHARACTERS:
-            raise ValueError(f"it is longer than {_MOST_CHARACTERS} characters")
         vocabulary, dialects = self._tools()
         job.started_s = time.monotonic()
         source = dialects.translate(grammar)

@@ -89,6 +89,9 @@ class ResponsesBody(Struct, frozen=True, kw_only=True):
                 _add(messages, item)
         except RequestError as error:
             raise RequestError(f"input: {error}", field="input") from None
+        for message in messages:
+            if "reasoning_content" in message:  # joined once, since a turn may have any number
+                message["reasoning_content"] = "".join(message["reasoning_content"])
         choice = self.tool_choice
         return Conversation(
             messages=messages,
@@ -171,7 +174,7 @@ def _add(messages: list[Any], item: Item) -> None:
             texts = (part.get("text") for part in content or ())
             turn = _assistant(messages)
             if thought := "".join(text for text in texts if isinstance(text, str)):
-                turn["reasoning_content"] = turn.get("reasoning_content", "") + thought
+                turn.setdefault("reasoning_content", []).append(thought)
         case _Call(call_id, name, arguments):
             calls = _assistant(messages).setdefault("tool_calls", [])
             calls.append(function_call(call_id, name, arguments))
