@@ -8,12 +8,20 @@ os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 import pytest
 import torch
+from hypothesis import HealthCheck, Phase, settings
 
 from tests.tiny import tiny_checkpoint
 
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# `--hypothesis-profile long` draws new examples each time, and keeps failing ones for the next run.
+_PHASES = set(Phase) - {Phase.explain}  # it traces every line, which takes minutes
+_untimed = settings(deadline=None, suppress_health_check=list(HealthCheck), phases=_PHASES)
+settings.register_profile("long", _untimed, max_examples=1000, derandomize=False)
+settings.register_profile("quick", _untimed, max_examples=25, derandomize=True, database=None)
+settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.core.errors import LaunchError, RequestError
@@ -21,7 +21,6 @@ from tests.parsers.examples import (
 )
 
 every_example = pytest.mark.parametrize(("name", "text", "calls"), EXAMPLES, ids=EXAMPLE_IDS)
-quick = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 
 
 def outcome(turn, parts):
@@ -133,6 +132,7 @@ def test_the_liberties_that_models_take(name, text, arguments):
         ({"type": "string"}, "a</parameter> b</parameter>\n", "a</parameter> b</parameter>"),
         ({"type": "boolean"}, "True", True),
         ({"type": "number"}, "NaN", "NaN"),
+        pytest.param({"type": "number"}, *["9" * 310 + "+1j"] * 2, id="overflow"),
         ({"type": "integer"}, "many", "many"),
         ({"type": ["string", "null"]}, "null", None),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "7", "7"),
@@ -225,7 +225,6 @@ def test_reasoning_can_stay_in_the_content():
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@quick
 @given(data=st.data())
 def test_any_text_reads_the_same_however_it_is_split(name, data):
     turn = Parsers(name, None if name == "gpt-oss" else "qwen3").turn(tools=TOOLS)
@@ -245,7 +244,6 @@ def test_any_text_reads_the_same_however_it_is_split(name, data):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@quick
 @given(text=st.text(st.characters(exclude_characters="<[{=", exclude_categories=["Cs"])))
 def test_plain_text_is_untouched(name, text):
     assert outcome(with_tools(name), text) == ("", text, [], False)

@@ -5,12 +5,15 @@ import random
 
 import pytest
 import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from headrace.core.errors import RequestError
 from headrace.text.output import Output, TextRules
 from headrace.text.stops import Stops
 from headrace.text.tokenizer import Tokenizer
+from tests.properties.drawing import cut_up
 
 WORDS = ["<eot>", "<pad>", "a", "x", "xE", "N", "Dy", "D", "▁day", "1", "23", ".", "user"]
 WORDS += [f"<0x{byte:02X}>" for byte in range(256)]
@@ -87,6 +90,37 @@ def test_every_grouping_gives_the_same_end(sentencepiece, script, rules, expecte
     tokens = [WORDS.index(word) for word in script.split()]
     for groups, streamed in itertools.product(groupings(tokens), [False, True]):
         assert play(sentencepiece, rules, groups, streamed) == expected, groups
+
+
+def plainly(tokenizer, tokens, strings, keep_stop):
+    """Decode the whole text again after each token, and search all of it."""
+    pieces = tokenizer.pieces_of(skip_special_tokens=True)
+    for count in range(1, len(tokens) + 1):
+        text = b"".join(pieces[token] for token in tokens[:count]).decode(errors="replace")
+        if found := [(text.find(s), text.find(s) + len(s), s) for s in strings if s in text]:
+            start, end, matched = min(found)
+            return text[: end if keep_stop else start], count, matched
+    return text, len(tokens), None
+
+
+@given(
+    script=st.lists(
+        st.sampled_from(["<pad>", "x", "xE", "N", "Dy", "D", CRAB, *CRAB.split(), "1 " * 600]),
+        min_size=1,
+    ),
+    strings=st.lists(st.text("xEND🦀", min_size=1, max_size=3), max_size=3),
+    as_patterns=st.booleans(),
+    keep_stop=st.booleans(),
+    data=st.data(),
+)
+def test_any_output_ends_where_a_plain_search_ends_it(
+    sentencepiece, script, strings, as_patterns, keep_stop, data
+):
+    tokens = [WORDS.index(word) for word in " ".join(script).split()]
+    stops = Stops([], strings) if as_patterns else Stops(strings, [])
+    rules, groups = TextRules(stops=stops or None, keep_stop=keep_stop), cut_up(data.draw, tokens)
+    expected = plainly(sentencepiece, tokens, strings, keep_stop)
+    assert play(sentencepiece, rules, groups, data.draw(st.booleans())) == expected
 
 
 def test_only_what_could_become_a_stop_is_held(sentencepiece):

@@ -1,6 +1,7 @@
 """Command lines and YAML files as `ServerArgs`. All checking of values is left to that class."""
 
 import argparse
+import json
 import os
 import re
 from dataclasses import fields
@@ -96,6 +97,7 @@ def _read_config(path: str) -> dict[str, Any]:
     try:
         # Given bytes, the parser itself reads byte-order marks, UTF-16 and any line ending.
         config = yaml.load(Path(path).expanduser().read_bytes(), _TextLoader)
+        json.dumps(config)  # options travel to the engine as plain data
     except OSError as error:
         raise LaunchError(f"cannot read --config {path!r}: {error.strerror}") from None
     except yaml.YAMLError as error:
@@ -103,6 +105,10 @@ def _read_config(path: str) -> dict[str, Any]:
         where = f", line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or "it is not UTF-8 text"
         raise LaunchError(f"--config {path!r}{where}: {problem}") from None
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        # PyYAML lets these out of its tags, and their messages could quote a key.
+        problem = "is not plain text, a number or a switch, or is nested too deeply; try quotes"
+        raise LaunchError(f"--config {path!r}: a value {problem}") from None
     if not isinstance(config, dict | None):
         raise LaunchError(f"--config {path!r} must hold lines like `port: 30000`")
     return config or {}

@@ -93,6 +93,8 @@ class _Parser:
         table: list[tuple[Any, ...]] = []
         for _ in range(tensor_count):
             name, (axes,) = self._string(), self._take("I")
+            if not 1 <= axes <= 4:
+                raise ValueError(f"a tensor has {axes} axes")
             table.append((name, self._take(f"{axes}Q")[::-1], *self._take("IQ")))
         alignment = Header(path, metadata, {}).get("general.alignment", int) or 32
         start = self._at + -self._at % alignment

@@ -56,7 +56,10 @@ _REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 def _code(written: str) -> int:
     if len(written) > 2:
-        return int(written[2:], 16)
+        code = int(written[2:], 16)
+        if code > 0x10FFFF or 0xD800 <= code <= 0xDFFF:
+            raise ValueError(f"{written} is no Unicode character")
+        return code
     if len(written) == 2 and written[1].isalnum():
         if written[1] not in _ESCAPES:
             raise ValueError(f"unknown escape {written}")
@@ -132,6 +135,8 @@ class _Reader:
         if kind == "set":
             written = _RANGE.findall(text[1:-1].removeprefix("^"))
             ranges = tuple((_code(low), _code(high or low)) for low, high in written)
+            if any(low > high for low, high in ranges):
+                raise ValueError(f"a range in {text[:40]} is reversed")
             return Chars(ranges, negated=text[1] == "^")
         if text == ".":
             return Chars((), negated=True)

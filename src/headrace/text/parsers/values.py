@@ -80,5 +80,7 @@ def as_json(text: str) -> str | None:
         with warnings.catch_warnings(action="ignore"):  # about escapes such as "\d"
             tree = ast.parse(text.strip(), mode="eval")
         return dump_json(ast.literal_eval(_JsonWords().visit(tree)))
-    except (SyntaxError, ValueError, TypeError, KeyError, RecursionError, MemoryError):
+    except (SyntaxError, ValueError, TypeError, KeyError, OverflowError):
+        return None
+    except (RecursionError, MemoryError):  # it is nested too deeply
         return None
