@@ -82,21 +82,14 @@ def test_products_whose_inputs_are_split_leave_their_counters_at_zero(form, monk
 
 @needs_gpu
 @pytest.mark.parametrize(
-    ("form", "width", "dtype"),
-    [
-        ({"gated": True, "activation": "silu"}, 256, torch.float16),
-        ({"gated": True, "activation": "silu"}, 224, torch.bfloat16),
-        ({"gated": True, "activation": "silu"}, 192, torch.bfloat16),
-        ({}, 96, torch.bfloat16),
-        ({"add": True}, 128, torch.float16),
-        ({"add": True}, 192, torch.bfloat16),
-    ],
+    ("width", "dtype"),
+    [(256, torch.float16), (224, torch.bfloat16), (192, torch.bfloat16)],
     ids=str,
 )
-def test_paired_products(form, width, dtype, monkeypatch):
-    monkeypatch.setattr("headrace.kernels.gpu.tiling.paired_width", lambda *_: width)
+def test_gated_products_of_many_tokens(width, dtype, monkeypatch):
+    monkeypatch.setattr("headrace.kernels.gpu.hopper.gated.choose_width", lambda *_: width)
     for size in (130, 72, 200), (777, 1000, 64), (2400, 3072, 1024):
-        check_linear(*both_ops(dtype), *size, form)
+        check_linear(*both_ops(dtype), *size, {"gated": True, "activation": "silu"})
 
 
 @needs_gpu

@@ -173,22 +173,15 @@ def test_experts_match_the_twin(form, coding, tokens, monkeypatch):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("gated", "width"), [(True, 224), (False, 192)])
-def test_paired_products_in_8_bits(gated, width, monkeypatch):
-    monkeypatch.setattr("headrace.kernels.gpu.tiling.paired_width", lambda *_: width)
+@pytest.mark.parametrize("width", [224, 256])
+def test_gated_products_of_many_tokens_in_8_bits(width, monkeypatch):
+    monkeypatch.setattr("headrace.kernels.gpu.hopper.gated.choose_width", lambda *_: width)
     ops, twin = rounding_ops(FP8)
-    ours, theirs = both_matrices(ops, twin, 1008 * (1 + gated), 600, gated, FP8)
-    x, residual = randn(777, 600, dtype=HALF), randn(777, 1008, dtype=HALF)
+    ours, theirs = both_matrices(ops, twin, 2016, 600, True, FP8)
+    x = randn(777, 600, dtype=HALF)
     rounded = values_of(rounding.round_inputs(ops._chip, x, None, "fp8"), 600)
-    if gated:
-        actual, expected = (
-            each.linear(inputs, matrix, activation="silu")
-            for each, inputs, matrix in ((ops, x, ours), (twin, rounded, theirs))
-        )
-    else:
-        expected = twin.linear(rounded, theirs, add_to=residual.float())
-        actual = ops.linear(x, ours, add_to=residual)
-    assert_near(actual, expected, HALF)
+    expected = twin.linear(rounded, theirs, activation="silu")
+    assert_near(ops.linear(x, ours, activation="silu"), expected, HALF)
 
 
 @needs_gpu

@@ -89,7 +89,7 @@ class GpuOps(Ops):
         self._chip = chip or Chip.of(device)
         self._graphs: Graphs | TwinGraphs | None = Graphs(device) if device.type == "cuda" else None
         self._sampling = GpuSampling(device)
-        self._has_paired = hopper.usable(self._chip, dtype)
+        self._has_hopper = hopper.usable(self._chip, dtype)
         self._arrivals = self.zeros((_SPLIT_TILES,), torch.int32)
         self._experts = GpuExperts(self._chip, deterministic, self._arrivals)
         self.quantized = GpuQuantized(self._chip, device, deterministic, self._arrivals)
@@ -166,8 +166,8 @@ class GpuOps(Ops):
             products.matvec(self._chip, x, matrix, norm, end, tiling.vector_tiles(matrix))
         elif tiles := choose(self._chip, len(x), matrix):
             products.matmul(self._chip, x, matrix, end, tiles, self._arrivals)
-        elif self._has_paired and (width := tiling.paired_width(self._chip, x, matrix, end)):
-            hopper.paired.multiply(self._chip, x, matrix.weight, end, width)
+        elif self._has_hopper and (width := hopper.gated.choose_width(self._chip, x, matrix, end)):
+            hopper.gated.multiply(self._chip, x, matrix.weight, end.out, width)
         else:
             products.library_matmul(self._chip, x, matrix, end)
 

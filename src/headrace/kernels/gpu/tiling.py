@@ -5,19 +5,13 @@ memory. The likely reason is that chained programs start wherever there is room,
 ones crowd onto the first multiprocessors to be free.
 """
 
-from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from headrace.kernels.gpu.chain import Chip
-from headrace.kernels.gpu.hopper import paired
-from headrace.kernels.gpu.products import Epilogue, Tiles
-from headrace.kernels.operands import Matrix
+from headrace.kernels.gpu.products import Tiles
 from headrace.kernels.reference.dense import DenseMatrix
 
 _EARLY = 512  # inputs of each weight row that are asked for before the previous kernel ends
-_GATED_WIDTHS = (256, 224, 192)
-# cuBLAS has tiles of many sizes, so it wins where ours would leave more of the chip idle.
-_LEAST_USE = 0.9
 
 
 def vector_tiles(matrix: DenseMatrix) -> Tiles:
@@ -31,20 +25,6 @@ def fast_tiles(chip: Chip, tokens: int, matrix: DenseMatrix) -> Tiles | None:
     if tokens > 128 or matrix.weight.itemsize > 2 or not chip.hopper:
         return None
     return _streaming_tiles(chip, tokens, matrix, most_splits=4)
-
-
-def paired_width(chip: Chip, x: Tensor, matrix: Matrix, end: Epilogue) -> int | None:
-    """The weight rows in a tile of `hopper/paired.cu`, where that beats cuBLAS."""
-    if not paired.handles(x, matrix.gated, end) or not matrix.gated:
-        return None
-    pairs = chip.multiprocessors // 2
-
-    def rows_a_pair(width: int) -> int:
-        return cdiv(cdiv(len(x), 256) * cdiv(matrix.outputs, width), pairs) * width
-
-    width = min(_GATED_WIDTHS, key=lambda width: rows_a_pair(width) * (1 + 16 / width))
-    use = len(x) * matrix.outputs / (256 * pairs * rows_a_pair(width))
-    return width if use >= _LEAST_USE else None
 
 
 def exact_tiles(chip: Chip, tokens: int, matrix: DenseMatrix) -> Tiles:

@@ -113,11 +113,6 @@ DEVICE void store_box(const TensorMap* map, int column, int row, u32 source) {
                ::"l"(map), "r"(column), "r"(row), "r"(source)
                : "memory");
 }
-DEVICE void add_box(const TensorMap* map, int column, int row, u32 source) {
-  asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];"
-               ::"l"(map), "r"(column), "r"(row), "r"(source)
-               : "memory");
-}
 DEVICE void stores_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 DEVICE void stores_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 DEVICE void stores_wait_until_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }

@@ -117,10 +117,9 @@ def address(tensor: torch.Tensor | None) -> int:
 def tensor_map(matrix: torch.Tensor, box_rows: int, box_columns: int = 64) -> bytes:
     """Describe a 16-bit matrix to the copy engine, in swizzled boxes of 16, 32 or 64 columns."""
     rows, columns = matrix.shape
-    kind = "BFLOAT16" if matrix.dtype == torch.bfloat16 else "FLOAT16"  # matters only to sums
     descriptor = checked(
         driver.cuTensorMapEncodeTiled(
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
             2,
             matrix.data_ptr(),
             [driver.cuuint64_t(columns), driver.cuuint64_t(rows)],

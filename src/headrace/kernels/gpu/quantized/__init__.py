@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.gpu import hopper, pointwise, products
-from headrace.kernels.gpu import tiling as dense_tiling
 from headrace.kernels.gpu.chain import Chip
 from headrace.kernels.gpu.products import Epilogue
 from headrace.kernels.gpu.quantized import experts, rounding, streams, tiles, tiling, vectors
@@ -69,16 +68,16 @@ class GpuQuantized:
     ) -> None:
         if shape is not None:
             streams.matmul(self._chip, x, matrix, end, shape, self._arrivals, self._ada)
-        elif width := self._paired_width(x, matrix, end):
+        elif width := self._gated_width(x, matrix, end):
             scales = x.scales, matrix.factors
-            hopper.paired.multiply(self._chip, x.codes, matrix.cells, end, width, scales)
+            hopper.gated.multiply(self._chip, x.codes, matrix.cells, end.out, width, scales)
         elif rounded := rounding.library_matmul(self._chip, x, matrix, end, self._one):
             self._activated = end.out, rounded
 
-    def _paired_width(self, x: Rounded, matrix: QuantizedMatrix, end: Epilogue) -> int | None:
+    def _gated_width(self, x: Rounded, matrix: QuantizedMatrix, end: Epilogue) -> int | None:
         if matrix.coding.kind != "fp8" or not hopper.usable(self._chip, matrix.dtype):
             return None
-        return dense_tiling.paired_width(self._chip, x.codes, matrix, end)
+        return hopper.gated.choose_width(self._chip, x.codes, matrix, end)
 
     def _can_round(self, matrix: QuantizedMatrix) -> bool:
         coding = matrix.coding

@@ -1,13 +1,12 @@
-// out = x weight' for many tokens, with what cuBLAS would leave to another kernel: the gate of an
-// MLP (GATED), the residual (ADD), and the scales of 8-bit operands (SCALED).
+// out = silu(x gates') * (x values') for many tokens. cuBLAS would write both products to memory.
 //
 // A program stays on its multiprocessor and walks tiles of 128 tokens by WIDTH weight rows. Programs
-// work in pairs on 256 tokens, and each fetches half of the weights for both. Inputs are counted in
-// 16-bit words, whatever their type.
+// work in pairs on 256 tokens: one fetches the gates' weights for both, and the other the values'.
+// SCALED operands are fp8. Inputs are counted in 16-bit words, whatever their type.
 
 constexpr int kHeight = 128;
-constexpr int kOutputs = GATED ? WIDTH / 2 : WIDTH;
-constexpr int kTokenBytes = kHeight * 128, kHalfBytes = WIDTH / 2 * 128;
+constexpr int kOutputs = WIDTH / 2;
+constexpr int kTokenBytes = kHeight * 128, kHalfBytes = kOutputs * 128;
 constexpr int kStageBytes = kTokenBytes + 2 * kHalfBytes;
 constexpr int kOutgoingBytes = 64 * kOutputs * 2;  // for each warpgroup
 constexpr int kComputeWarps = 8;
@@ -54,7 +53,7 @@ DEVICE void fetch_weights(const Arguments& a, const Ring& ring, int output, int 
   barrier_wait(ring.emptied(), ring.parity ^ 1);
   barrier_arrive_expecting(ring.filled(), kStageBytes);
   copy_box_to_pair(ring.boxes() + kTokenBytes + side * kHalfBytes, &a.weight, input,
-                   output + side * (GATED ? a.outputs : WIDTH / 2), ring.filled());
+                   output + side * a.outputs, ring.filled());
 }
 
 DEVICE void fetch(const Arguments& a, Ring ring) {
@@ -114,15 +113,14 @@ DEVICE void write(const Arguments& a, float (&sums)[128], u32 panels, int warpgr
   UNROLL for (int i = 0; i < kOutputs / 2; i += 2) {
     int chunk = i / 4, own = row + i % 4 * 4, turn = row * kChunks / 8;
     u32 target = panels + chunk / kChunks * kPanelBytes + own * PANEL * 2 + (chunk ^ turn) % kChunks * 16;
-    float low = sums[i], high = sums[i + 1];
-    if (GATED) low = gated(low, sums[kOutputs / 2 + i]), high = gated(high, sums[kOutputs / 2 + i + 1]);
-    store_shared(target + threadIdx.x % 4 * 4, pack(low, high));
+    const float* values = sums + kOutputs / 2;
+    store_shared(target + threadIdx.x % 4 * 4, pack(gated(sums[i], values[i]), gated(sums[i + 1], values[i + 1])));
   }
   fence_shared();
   sync_warpgroup(1 + warpgroup);
   if (leader) {
     UNROLL for (int panel = 0; panel < kOutputs / PANEL; panel++)
-      (ADD ? add_box : store_box)(&a.out, output + panel * PANEL, token, panels + panel * kPanelBytes);
+      store_box(&a.out, output + panel * PANEL, token, panels + panel * kPanelBytes);
     stores_commit();
   }
 }
@@ -154,7 +152,7 @@ DEVICE void compute(const Arguments& a, Ring ring, int warpgroup) {
 }
 
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
-    paired_product(const __grid_constant__ Arguments a) {
+    gated_product(const __grid_constant__ Arguments a) {
   extern __shared__ char memory[];
   Ring ring{(u32(__cvta_generic_to_shared(memory)) + 1023) & ~1023u};
   let_next_kernel_start();
