@@ -54,10 +54,19 @@ def events_of(text):
 
 
 class Server:
-    """`command` is what Python gets before the model. Otherwise it is forked, with `engine`."""
+    """`command` is what `program` gets before the model. Otherwise it is forked, with `engine`."""
 
     def __init__(
-        self, folder, model, *flags, command=None, engine="tests.parrot", key=None, env=()
+        self,
+        folder,
+        model,
+        *flags,
+        command=None,
+        program=sys.executable,
+        cwd=ROOT,
+        engine="tests.parrot",
+        key=None,
+        env=(),
     ):
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
@@ -69,8 +78,8 @@ class Server:
             if command is None:
                 self.process = Forked(["serve", *words], engine, env, self._log)
             else:
-                line, output = [sys.executable, *command, *words], {"stdout": log, "stderr": log}
-                self.process = psutil.Popen(line, cwd=ROOT, env=os.environ | env, **output)
+                line, output = [program, *command, *words], {"stdout": log, "stderr": log}
+                self.process = psutil.Popen(line, cwd=cwd, env=os.environ | env, **output)
 
     def __enter__(self):
         return self
