@@ -18,11 +18,11 @@ def free_port():
 
 
 @contextlib.contextmanager
-def launched(*words):
+def launched(*words, stderr=None):
     """The process, with its `port` and `url`. It may not be ready yet."""
     port = free_port()
     line = [sys.executable, "-m", "headrace", *words, "--port", port, "--log-level", "error"]
-    with psutil.Popen(list(map(str, line))) as process:
+    with psutil.Popen(list(map(str, line)), stderr=stderr) as process:
         process.port, process.url = port, f"http://127.0.0.1:{port}"
         try:
             yield process
