@@ -14,6 +14,7 @@ import argparse
 import asyncio
 import json
 import random
+import re
 import sys
 import tempfile
 import time
@@ -64,9 +65,15 @@ async def fixed_answers(caller):
     return answers
 
 
+def own_mib(process):
+    """Without the pages of files: the kernel drops those at will, which would hide a leak."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return sum(map(int, re.findall(r"(?:RssAnon|RssShmem|VmSwap):\s+(\d+) kB", status))) >> 10
+
+
 def usage(server, device):
     processes = [server, *server.children(recursive=True)]
-    each_mib = [process.memory_info().rss >> 20 for process in processes]
+    each_mib = [*map(own_mib, processes)]
     figures = {"host_mib": sum(each_mib), "process_mib": each_mib}
     figures["open_files"] = sum(process.num_fds() for process in processes)
     if device == "cuda":

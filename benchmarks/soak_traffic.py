@@ -12,26 +12,7 @@ from safetensors.torch import save
 
 ADAPTERS = ("kept", "first", "second", "third")  # all but the first come and go
 CHANGED = "model.norm.weight"
-WORDS = [
-    "the",
-    "mill",
-    "wheel",
-    "turns",
-    "as",
-    "water",
-    "runs",
-    "café",
-    "你好",
-    "🙂",
-    "12",
-    "{",
-    "}",
-    '"',
-    "\\",
-    "\n",
-    "one",
-    "two",
-]
+WORDS = ("the", "mill", "wheel", "turns", "café", "你好", "🙂", "12", "{", '"', "\\", "\n")
 BAD = (
     ("/generate", b'{"text": "cut off'),
     ("/generate", b'{"text": "\xff\xfe"}'),
@@ -112,7 +93,7 @@ class Clients(Caller):
         return {
             "text": self.text(),
             "sampling_params": usual | params,
-            "stream": choose([0, 1]) > 0,
+            "stream": choose([False, True]),
         }
 
     async def native(self):
@@ -181,7 +162,10 @@ class Clients(Caller):
         await asyncio.gather(self.post("/generate", body), later())
 
     async def bad(self):
-        await self.post(*self.random.choice(BAD), statuses=range(400, 500))
+        """A pause may abort a request before its grammar has been refused."""
+        path, body = self.random.choice(BAD)
+        reply = await self.post(path, body, statuses=(200, *range(400, 500)))
+        require(reply is None or "'type': 'abort'" in repr(reply), f"{body} got {reply}")
 
 
 class Operator(Caller):
