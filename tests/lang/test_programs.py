@@ -128,7 +128,7 @@ def test_forks_find_their_prefix_cached_and_join_gathers(chat_tokenizer, continu
 
 
 def test_forks_generate_together_and_in_the_background(runtime, monkeypatch):
-    meeting, generate = threading.Barrier(3, timeout=30), runtime.generate
+    meeting, generate = threading.Barrier(3, timeout=30), runtime._generate
 
     def once_all_have_come(*arguments):
         meeting.wait()
@@ -141,7 +141,7 @@ def test_forks_generate_together_and_in_the_background(runtime, monkeypatch):
         meeting.wait()
         forks.join()
 
-    monkeypatch.setattr(runtime, "generate", once_all_have_come)
+    monkeypatch.setattr(runtime, "_generate", once_all_have_come)
     first, second = pair.run(backend=runtime, **GREEDY)["end"]
     assert first == second != ""
 

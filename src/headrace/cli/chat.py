@@ -10,7 +10,7 @@ import uuid
 from typing import Any
 
 from headrace.core.errors import LaunchError, RequestError
-from headrace.core.options import ServerArgs
+from headrace.core.options import ServerArgs, refuse_replicas
 from headrace.engine.client import Client
 from headrace.engine.generation import Sequence
 from headrace.engine.link import ENGINE_MODULE, Link
@@ -32,7 +32,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def chat(args: ServerArgs, engine_module: str = ENGINE_MODULE) -> int:
-    args.refuse_replicas()
+    refuse_replicas(args)
     show_logs(args.log_level)
     _note(f"Loading {model_name(args)} ...")
     with contextlib.closing(Link(args, engine_module)) as link, asyncio.Runner() as runner:

@@ -370,7 +370,7 @@ class ServerArgs:
         if "@" in self.otlp_traces_endpoint:  # /server_info shows it
             advice = "must hold no password; use OTEL_EXPORTER_OTLP_HEADERS"
             raise LaunchError(f"--otlp-traces-endpoint {advice}")
-        if self.disable_radix_cache and self.uses_host_memory():
+        if self.disable_radix_cache and uses_host_memory(self):
             raise LaunchError(
                 "Cache tiers and disaggregation need the prefix cache, which is off with "
                 "--disable-radix-cache and for models that cannot resume a prompt"
@@ -421,28 +421,15 @@ class ServerArgs:
             raise LaunchError(f"--nnodes must divide --tp-size times --pp-size, which is {ranks}")
         if self.dp_size > 1:
             raise LaunchError("--nnodes takes no --dp-size: put a router before several servers")
-        if self.uses_host_memory():
+        if uses_host_memory(self):
             raise LaunchError("Cache tiers and disaggregation cannot be combined with --nnodes")
         if self.dist_init_addr or not on_ray:
-            self.first_node()
+            first_node(self)
 
     @property
     def node_ranks(self) -> int:
         """How many ranks each machine has. They are consecutive."""
         return self.tp_size * self.pp_size // self.nnodes
-
-    def first_node(self) -> tuple[str, int]:
-        found = _HOST_AND_PORT.fullmatch(self.dist_init_addr or "")
-        if not found or not 0 < int(found[2]) < 2**16:
-            raise LaunchError("--nnodes needs --dist-init-addr as HOST:PORT or [IPv6]:PORT")
-        return found[1].strip("[]"), int(found[2])
-
-    def uses_host_memory(self) -> bool:
-        return self.enable_hierarchical_cache or self.disaggregation_mode != "null"
-
-    def refuse_replicas(self) -> None:
-        if self.dp_size > 1:
-            raise LaunchError("--dp-size works only with `headrace serve` and `headrace.Runtime`")
 
     def public(self) -> dict[str, Any]:
         """Every option but the keys: safe to show, and enough for `ServerArgs(**...)`."""
@@ -506,6 +493,22 @@ FIELD_OF = {
     for spec in fields(ServerArgs)
     for spelling in (spec.name, *spec.metadata["aliases"])
 }
+
+
+def first_node(args: ServerArgs) -> tuple[str, int]:
+    found = _HOST_AND_PORT.fullmatch(args.dist_init_addr or "")
+    if not found or not 0 < int(found[2]) < 2**16:
+        raise LaunchError("--nnodes needs --dist-init-addr as HOST:PORT or [IPv6]:PORT")
+    return found[1].strip("[]"), int(found[2])
+
+
+def uses_host_memory(args: ServerArgs) -> bool:
+    return args.enable_hierarchical_cache or args.disaggregation_mode != "null"
+
+
+def refuse_replicas(args: ServerArgs) -> None:
+    if args.dp_size > 1:
+        raise LaunchError("--dp-size works only with `headrace serve` and `headrace.Runtime`")
 
 
 def _by_field(options: dict[str, Any]) -> dict[str, Any]:

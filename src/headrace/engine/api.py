@@ -15,7 +15,7 @@ from msgspec import Struct
 from tqdm import tqdm
 
 from headrace.core.errors import LaunchError, RequestError
-from headrace.core.options import ServerArgs
+from headrace.core.options import ServerArgs, refuse_replicas
 from headrace.engine import status
 from headrace.engine.adapter_names import AdapterUpdate
 from headrace.engine.client import Client
@@ -66,7 +66,7 @@ class Engine(TrainerMethods):
             server_args = ServerArgs(model_path, **{"log_level": "error"} | options)
         elif model_path is not None or options:
             raise LaunchError("give either server_args or keywords")
-        server_args.refuse_replicas()
+        refuse_replicas(server_args)
         self.server_args = server_args
         show_logs(server_args.log_level)
         self._owner = os.getpid()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headrace.core.capacity import Capacity, KVGroup
 from headrace.core.errors import LaunchError
-from headrace.core.options import ServerArgs
+from headrace.core.options import ServerArgs, uses_host_memory
 from headrace.engine import cuda_ipc, memory
 from headrace.engine.ranks.participant import Participant
 from headrace.layers.sharding import share_kv_heads
@@ -50,7 +50,7 @@ def map_host_memory(
 ) -> HostSide | None:
     """Every rank calls this."""
     args, mesh, pools = participant.args, participant.mesh, state.pools
-    if not args.uses_host_memory():
+    if not uses_host_memory(args):
         return None
     own = [_piece(group, pool, mesh) for group, pool in zip(capacity.groups, pools, strict=True)]
     layout = Layout([each.pieces for each in participant.exchange(_Pieces(own))])

@@ -68,7 +68,7 @@ class Branch:
         self.wait()
         if count > 1 and self.transcript.written and self.error is None:
             try:
-                self._backend.prefill(self.transcript)
+                self._backend._prefill(self.transcript)
             except Exception as error:
                 self.fail(error)
         copies = [Branch(self._backend, self._defaults, self._stream) for _ in range(count)]
@@ -98,7 +98,7 @@ class Branch:
             case str():
                 self._advance(transcript.add(step))
             case Begin(role):
-                self._advance(transcript.begin(role, self._backend.template()))
+                self._advance(transcript.begin(role, self._backend._load_template()))
             case End(role):
                 self._advance(transcript.end(role))
             case Image(data):
@@ -106,9 +106,9 @@ class Branch:
                 self._advance(replace(transcript.add(MARKS["image"]), images=images))
             case Gen(name, settings):
                 settings = self._defaults | settings
-                self._take(name, self._backend.generate(transcript, settings, self._stream))
+                self._take(name, self._backend._generate(transcript, settings, self._stream))
             case Select(name):
-                self._take(name, [self._backend.select(transcript, step)])
+                self._take(name, [self._backend._select(transcript, step)])
 
     def _take(self, name: str | None, pieces: Iterable[tuple[str, Meta]]) -> None:
         value = ""

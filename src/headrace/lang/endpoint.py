@@ -71,9 +71,11 @@ class RuntimeEndpoint:
             pass
 
     def cache_prefix(self, prefix: str) -> None:
-        self.prefill(Transcript(prefix))
+        self._prefill(Transcript(prefix))
 
-    def template(self) -> Template:
+    # `Branch` calls the next steps. They take internal types, so they are not public.
+
+    def _load_template(self) -> Template:
         with self._loading:
             if self._template is None:
                 try:
@@ -97,12 +99,12 @@ class RuntimeEndpoint:
             default_chat_template_kwargs=info.get("default_chat_template_kwargs"),
         )
 
-    def prefill(self, transcript: Transcript) -> list[int]:
+    def _prefill(self, transcript: Transcript) -> list[int]:
         """Put the prompt in the server's cache, and return its tokens."""
         body = _prompts(transcript, [""]) | _NO_OUTPUT | {"return_prompt_token_ids": True}
         return self._call("/generate", body)[0]["prompt_token_ids"]
 
-    def generate(
+    def _generate(
         self, transcript: Transcript, settings: dict[str, Any], stream: bool
     ) -> Iterator[tuple[str, Meta]]:
         """Each new piece of text, with the `meta_info` so far."""
@@ -124,8 +126,8 @@ class RuntimeEndpoint:
         if (meta.get("finish_reason") or {"type": "abort"})["type"] == "abort":
             raise ProgramError("the server ended the request before it was complete")
 
-    def select(self, transcript: Transcript, step: Select) -> tuple[str, Meta]:
-        prefix = self.prefill(transcript)
+    def _select(self, transcript: Transcript, step: Select) -> tuple[str, Meta]:
+        prefix = self._prefill(transcript)
         start = max(len(prefix) - _HEALED_TOKENS - 1, 0)
         scored = []
         for entries in self._score(_prompts(transcript, list(step.choices)), start):

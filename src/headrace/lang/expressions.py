@@ -2,7 +2,7 @@
 
 import base64
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -143,12 +143,16 @@ def turn(role: str, content: str | Expression = "") -> Expression:
     return Expression(Begin(role), *steps_of(content), End(role))
 
 
+def _marker(step: Step) -> Callable[[], Expression]:
+    return lambda: Expression(step)
+
+
 system = partial(turn, "system")
 user = partial(turn, "user")
 assistant = partial(turn, "assistant")
-system_begin = partial(Expression, Begin("system"))
-system_end = partial(Expression, End("system"))
-user_begin = partial(Expression, Begin("user"))
-user_end = partial(Expression, End("user"))
-assistant_begin = partial(Expression, Begin("assistant"))
-assistant_end = partial(Expression, End("assistant"))
+system_begin = _marker(Begin("system"))
+system_end = _marker(End("system"))
+user_begin = _marker(Begin("user"))
+user_end = _marker(End("user"))
+assistant_begin = _marker(Begin("assistant"))
+assistant_end = _marker(End("assistant"))

@@ -66,7 +66,7 @@ class Runtime(RuntimeEndpoint):
         self._process.wait()
 
     def get_tokenizer(self) -> Any:
-        return self.template().tokenizer.reference
+        return self._load_template().tokenizer.reference
 
     def _template_args(self) -> ServerArgs:
         return self.server_args

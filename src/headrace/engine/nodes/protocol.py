@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from headrace import __version__
 from headrace.core.errors import LaunchError
-from headrace.core.options import ServerArgs
+from headrace.core.options import ServerArgs, first_node
 from headrace.stores.line import Service
 
 NODES = Service(b"HRND\x01\x00", "node 0", "node", "node 0")
@@ -47,7 +47,7 @@ def join_timeout_s(args: ServerArgs) -> float:
 
 def resolve(args: ServerArgs) -> tuple[socket.AddressFamily, Any]:
     """Where node 0 listens."""
-    family, *_, address = socket.getaddrinfo(*args.first_node(), type=socket.SOCK_STREAM)[0]
+    family, *_, address = socket.getaddrinfo(*first_node(args), type=socket.SOCK_STREAM)[0]
     if not (args.cluster_secret or ipaddress.ip_address(address[0]).is_loopback):
         raise LaunchError("Off loopback, every node needs --cluster-secret")
     return family, address
