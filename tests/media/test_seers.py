@@ -1,5 +1,6 @@
 """Each family against Transformers: its prompt's tokens, and its log-probabilities in float32."""
 
+import asyncio
 import json
 from contextlib import nullcontext
 
@@ -7,6 +8,9 @@ import pytest
 
 from headrace.core.errors import LaunchError
 from headrace.core.media import FAMILIES
+from headrace.core.options import ServerArgs
+from headrace.engine.adapter_names import AdapterNames
+from headrace.engine.peers import Peers
 from tests.drafting.drafts import speculating
 from tests.harness import Harness
 from tests.media.inline import Inline
@@ -138,6 +142,25 @@ def test_phi_takes_the_adapter_of_its_media_and_shares_no_pages_with_another(tmp
             check(peft, reference_inputs(processor, *case), request, answer)
     with Harness(tmp_path, disable_multimodal=True) as engine:
         assert not engine.assembly.ready.adapters
+
+
+def test_phis_adapters_are_replaced_at_launch_and_not_unloaded(tmp_path):
+    tiny_seer(tmp_path, "phi4_multimodal")
+    with_phi_adapters(tmp_path)
+    other = str(tmp_path / "speech-lora")
+    options = {"lora_paths": [f"vision-lora={other}"]}
+    with Inline(tmp_path, **options) as engine:
+        loaded = {each.source.lora_name: each for each in engine.assembly.ready.adapters}
+        request = engine.request([part("image", saved(picture(1))), QUESTION])
+    assert loaded["vision-lora"].source.lora_path == other
+    assert request.adapter == loaded["vision-lora"].identity
+
+    names = AdapterNames(ServerArgs(tmp_path, **options), Peers(), call=None, in_use=list)
+    names.learn(*loaded.values())
+    names.keep_for_media(FAMILIES["phi4_multimodal"])
+    outcome = asyncio.run(names.unload({"lora_name": "vision-lora"}))
+    assert "media need vision-lora" in outcome.error_message
+    assert outcome.loaded_adapters.keys() == loaded.keys()
 
 
 def test_a_missing_tensor_of_an_encoder_stops_the_launch(tmp_path):

@@ -75,6 +75,7 @@ def with_scales(source, folder, scales):
     [
         ({"k_proj.k_scale": 2.0, "v_proj.v_scale": 3.0}, [2, 3]),
         ({"k_proj.output_scale": [2.0], "v_proj.output_scale": [3.0]}, [2, 3]),
+        ({"attn.k_scale": 2.0, "attn.v_scale": 3.0}, [2, 3]),
         ({"kv_scale": 5.0}, [5, 5]),
         ({"k_scale": 2.0}, "only one of .*1.self_attn.k_scale and v_scale"),
         ({"k_scale": 2.0, "v_scale": 0.0}, "1.self_attn.v_scale must be positive"),

@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 
 from headrace.core.adapters import Adapter, AdapterSource, Text, locate
 from headrace.core.errors import RequestError
+from headrace.core.media import Family
 from headrace.core.options import ServerArgs
 from headrace.engine.peers import Peers
 from headrace.engine.status import model_name
@@ -44,12 +45,17 @@ class AdapterNames:
         in_use: Callable[[], Iterable[str | None]],
     ) -> None:
         self.by_name: dict[str, Adapter] = {}
+        self._for_media: set[str] = set()
         self._args, self._peers, self._call, self._in_use = args, peers, call, in_use
         peers.offer("adapter_loaded", lambda adapter: self.learn(convert(adapter, Adapter)))
         peers.offer("adapter_leaving", self._forget)
 
     def learn(self, *adapters: Adapter) -> None:
         self.by_name |= {adapter.source.lora_name: adapter for adapter in adapters}
+
+    def keep_for_media(self, family: Family) -> None:
+        """Requests take these without naming them, and would all fail once they were unloaded."""
+        self._for_media = {name for _, name in family.adapters} & self.by_name.keys()
 
     def named_by(self, model: str | None, lora_path: str | None = None) -> str | None:
         """The name in `BASE:ADAPTER` or of a listed model, or else `lora_path`."""
@@ -102,7 +108,9 @@ class AdapterNames:
 
     async def _unload(self, fields: dict[str, Any]) -> None:
         self._require_lora("lora_name")
-        identity = self._find(convert(fields, UnloadBody).lora_name, "lora_name").identity
+        if (name := convert(fields, UnloadBody).lora_name) in self._for_media:
+            raise RequestError(f"the model's media need {name}: replace it with --lora-paths")
+        identity = self._find(name, "lora_name").identity
         await self._peers.ask_all("adapter_leaving", identity=identity)
         await self._call("unload_adapter", identity=identity)
 

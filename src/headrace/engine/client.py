@@ -123,6 +123,8 @@ class Client:
         self.ready = self._loaded.result()
         self.load = self.ready.load
         self.adapters.learn(*self.ready.adapters)
+        if self.attachments.family and self.attachments.kinds:
+            self.adapters.keep_for_media(self.attachments.family)
         parts = self._with_own_seed(), self.tokenizer, self.template, self.ready
         self.intake = await self.attachments.intake(*parts)
         self._conversations = Conversations(self.args, self.tokenizer, self.template, self.intake)

@@ -2,7 +2,7 @@
 
 import logging
 
-from headrace.core.adapters import CONFIG_FILE, WEIGHT_FILES, AdapterSource
+from headrace.core.adapters import CONFIG_FILE, WEIGHT_FILES, AdapterSource, parse_sources
 from headrace.core.capacity import Capacity
 from headrace.core.errors import LaunchError
 from headrace.core.media import family_of, why_text_only
@@ -25,7 +25,10 @@ def media_adapters(args: ServerArgs, checkpoint: Checkpoint) -> list[AdapterSour
     family = family_of(repository.read_json("config.json"))
     if family is None or why_text_only(args, family, checkpoint.pooling is not None):
         return []
+    replaced = {source.lora_name for source in parse_sources(args.lora_paths)}
     for kind, name in family.adapters:
+        if name in replaced:
+            continue
         if repository.has(f"{name}/{CONFIG_FILE}"):
             repository.fetch([f"{name}/{CONFIG_FILE}", f"{name}/{WEIGHT_FILES[0]}"])
             found.append(AdapterSource(name, str((repository.folder / name).absolute())))

@@ -18,8 +18,10 @@ _CALIBRATION = re.compile(
     r"\.(input_(scale|scale_ub|zero_point|global_scale)|activation_scale|output_scale"
     r"|(q|k|v|kv|prob)_(scale|zero_point))$"
 )
-# As compressed-tensors, ModelOpt and AutoFP8 spell it: the attention layer, and what it scales.
-_KV_SCALE = re.compile(r"(.*?\.)(?:(?:\w+_proj\.)?(k|v|kv)_scale|([kv])_proj\.output_scale)")
+# As compressed-tensors, ModelOpt, vLLM and AutoFP8 spell it: the layer, and what it scales.
+_KV_SCALE = re.compile(
+    r"(.*?\.)(?:(?:\w+_proj\.|(?<=self_attn\.)attn\.)?(k|v|kv)_scale|([kv])_proj\.output_scale)"
+)
 
 
 class QuantizedTensors:
