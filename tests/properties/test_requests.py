@@ -90,7 +90,7 @@ RANKED = {
 }
 PARTS = [{"type": "image_url", "image_url": {"url": PICTURE}}, {"type": "text", "text": "a"}]
 SEEN = {
-    "/generate": {"text": "<|image_pad|>", "image_data": [{"url": PICTURE}]},
+    "/generate": {"text": "<image>", "image_data": [{"url": PICTURE}]},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": PARTS}], "max_tokens": 2},
 }
 

@@ -4,6 +4,7 @@ import itertools
 import random
 
 import pytest
+import regex
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -121,6 +122,40 @@ def test_any_output_ends_where_a_plain_search_ends_it(
     rules, groups = TextRules(stops=stops or None, keep_stop=keep_stop), cut_up(data.draw, tokens)
     expected = plainly(sentencepiece, tokens, strings, keep_stop)
     assert play(sentencepiece, rules, groups, data.draw(st.booleans())) == expected
+
+
+ATOMS = [
+    "x",
+    "E",
+    "N",
+    "D",
+    "n",
+    ".*",
+    ".+?",
+    r"\w{2}",
+    "[^N]+",
+    "(N|Dy)",
+    "(?:xE)*",
+    "(?i:e)",
+    "|x",
+]
+
+
+@given(
+    script=st.lists(st.sampled_from(["x", "xE", "N", "Dy", "D", "▁day"]), min_size=1, max_size=20),
+    atoms=st.lists(st.sampled_from([*ATOMS, "(?=N)", "x*+"]), max_size=4),
+    last=st.sampled_from("ENDy"),
+)
+def test_a_pattern_ends_the_output_at_its_first_match(sentencepiece, script, atoms, last):
+    pattern, text = f"({''.join(atoms)}){last}", ""
+    tokens = [WORDS.index(word) for word in script]
+    for count, word in enumerate(script, 1):
+        text += word.replace("▁", " ")
+        found = regex.search(pattern, text)
+        expected = (text[: found.start()], count, pattern) if found else (text, count, None)
+        if found:
+            break
+    assert play(sentencepiece, stop(regex=[pattern]), [tokens], streamed=False) == expected
 
 
 def test_only_what_could_become_a_stop_is_held(sentencepiece):

@@ -109,8 +109,9 @@ class StoppableOutput(Output):
             return False
         for token in tokens:
             self.tokens.append(token)
+            seen = len(self._window)
             self._append(token)
-            if found := self._stops.find(self._window, self._held_from):
+            if found := self._stops.find(self._window, self._held_from, seen):
                 start, end, self.matched_text = found
                 self._release(end if self._rules.keep_stop else start)
                 return True
