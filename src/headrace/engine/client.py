@@ -34,6 +34,7 @@ from headrace.core.messages import (
 from headrace.core.options import ServerArgs
 from headrace.core.wire import Codec
 from headrace.engine.adapter_names import AdapterNames
+from headrace.engine.allowance import Allowance
 from headrace.engine.attachments import Attachments
 from headrace.engine.child import how_it_ended
 from headrace.engine.generation import Generation, Sequence
@@ -180,16 +181,16 @@ class Client:
             raise RequestError(self.refusal, status=503)
 
     async def generate(
-        self, jobs: list[Job], *, streamed: bool, max_sequences: int | None = None
+        self, jobs: list[Job], *, streamed: bool, allowance: Allowance | None = None
     ) -> Generation:
         """Check every job and submit them all, or raise and submit none."""
         arrived_s = time.monotonic()
         self.require_service()
         jobs = await self.attachments.prepare([*map(self.adapters.resolve, jobs)])
         if sum(job.effort for job in jobs) <= _INLINE_EFFORT:
-            orders = self._accept(jobs, max_sequences)
+            orders = self._accept(jobs, allowance)
         else:
-            orders = await asyncio.to_thread(self._accept, jobs, max_sequences)
+            orders = await asyncio.to_thread(self._accept, jobs, allowance)
             self.require_service()
         generation = self._submit(orders, streamed)
         self.meter.open(generation.sequences, arrived_s)
@@ -205,7 +206,7 @@ class Client:
 
     def abort(self, rid: str | None) -> None:
         """End this process's requests with this id, or all of them."""
-        self._abort(s for s in self._live.values() if rid in (None, s.id, s.order.job.rid))
+        self._abort(s for s in self._live.values() if rid is None or rid in s.names)
 
     async def reading(self) -> Reading:
         """The metrics of all API processes together."""
@@ -245,7 +246,7 @@ class Client:
         seed = (self.args.random_seed + (self.peers.index << 48)) % 2**63
         return dataclasses.replace(self.args, random_seed=seed)
 
-    def _accept(self, jobs: list[Job], max_sequences: int | None) -> list[Order]:
+    def _accept(self, jobs: list[Job], allowance: Allowance | None) -> list[Order]:
         orders: list[Order] = []
         grammar_chars = 0
         for n, job in enumerate(jobs):
@@ -259,22 +260,23 @@ class Client:
                 )
                 own = [structs.replace(o, request=r) for o, r in zip(own, paired, strict=True)]
             orders += own
-            if max_sequences is not None and len(orders) > max_sequences:
-                raise RequestError(f"prompts times n may be at most {max_sequences}", field="n")
+            if allowance is not None:
+                allowance.spend(own)
         return orders
 
     def _submit(self, orders: list[Order], streamed: bool) -> Generation:
         self._require_engine()
-        for order in orders:
-            if order.job.rid in self._live_rids:
-                raise RequestError(f"rid {order.job.rid!r} is already running", field="rid")
-        self._send(Submit([self._loans.reduce(order.request) for order in orders]))
         outputs = [(order, Output.under(self.tokenizer, order.rules)) for order in orders]
         generation = Generation(outputs, streamed, self._abort, self._turns)
+        names = [name for sequence in generation.sequences for name in sequence.names]
+        if taken := next((name for name in names if name in self._live_rids), None):
+            raise RequestError(f"rid {taken!r} is already running", field="rid")
+        # Nothing may fail from here on, or the engine would answer a request that nobody knows.
+        self._send(Submit([self._loans.reduce(order.request) for order in orders]))
+        self._live_rids.update(names)
         for sequence in generation.sequences:
             sequence.weight_version = self.weights.version
             self._live[sequence.order.request.key] = sequence
-            self._live_rids[sequence.order.job.rid] += 1
         return generation
 
     def _relabel(self, version: str) -> None:
@@ -353,10 +355,10 @@ class Client:
 
     def _finish(self, finish: Finish) -> None:
         sequence = self._live.pop(finish.key)
-        rid = sequence.order.job.rid
-        self._live_rids[rid] -= 1
-        if not self._live_rids[rid]:
-            del self._live_rids[rid]
+        for name in sequence.names:
+            self._live_rids[name] -= 1
+            if not self._live_rids[name]:
+                del self._live_rids[name]
         sequence.generation.end(sequence, finish)
         self.meter.close(finish)
 

@@ -61,6 +61,11 @@ class Sequence:
         self._scores_read = 0
 
     @property
+    def names(self) -> set[str]:
+        """The ids by which it can be aborted: its own, and that of its prompt."""
+        return {self.id, self.order.job.rid}
+
+    @property
     def reasoning_tokens(self) -> int:
         """As far as it has been read."""
         return self.output.reasoning_tokens(self.completion_tokens)

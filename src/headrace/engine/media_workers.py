@@ -3,6 +3,8 @@
 import asyncio
 import os
 import socket
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -50,20 +52,23 @@ class _Worker:
     def run(self, task: Task) -> list[Item]:
         if self.child.exit_code.done():
             self._replace()
+        # Sending to a frozen process blocks too, and only its end interrupts that.
+        deadline = threading.Timer(_TASK_TIMEOUT_S, self.child.kill)
+        began_s = time.monotonic()
+        deadline.start()
         try:
             self.greeting()
+            self._line.send_bytes(self._tasks.encode(task))
+            answer = self._answers.decode(self._line.recv_bytes())
         except LaunchError as error:
             raise RequestError(str(error), status=503) from None
-        try:
-            self._line.send_bytes(self._tasks.encode(task))
-            if not self._line.poll(_TASK_TIMEOUT_S):
-                raise TimeoutError
-            answer = self._answers.decode(self._line.recv_bytes())
-        except (EOFError, OSError) as error:
+        except (EOFError, OSError):
+            late = time.monotonic() - began_s >= _TASK_TIMEOUT_S
             self._replace()
-            late = isinstance(error, TimeoutError)
             problem = f"takes over {_TASK_TIMEOUT_S:g} s" if late else "ended the decoder"
             raise RequestError(f"decoding it {problem}") from None
+        finally:
+            deadline.cancel()
         if isinstance(answer, Refusal):
             raise RequestError(answer.message, status=answer.status)
         assert isinstance(answer, Done)

@@ -1,9 +1,10 @@
 """What one API process has counted and timed. The work is per message and per request."""
 
 import bisect
+import logging
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, Protocol, Self
 
@@ -12,6 +13,8 @@ from msgspec import Struct
 
 from headrace.core.messages import Finish, Outputs
 from headrace.engine.generation import Sequence
+
+log = logging.getLogger(__name__)
 
 _STEPS = (1, 1.5, 2, 3, 5, 7.5)
 
@@ -132,7 +135,7 @@ class Meter:
             )
             self._timelines[sequence.order.request.key] = timeline
             for witness in self._witnesses:
-                witness.began(timeline)
+                _tell(witness.began, timeline)
 
     def count(self, outputs: Outputs, keys: list[int], now_s: float) -> None:
         """Take in a message's starts and tokens. `keys` are its keys, as a list."""
@@ -192,7 +195,7 @@ class Meter:
             self._observe("prompt_tokens_histogram", sequence.prompt_tokens)
             self._observe("generation_tokens_histogram", sequence.engine_tokens)
         for witness in self._witnesses:
-            witness.ended(timeline, finish)
+            _tell(witness.ended, timeline, finish)
 
     def stop(self) -> None:
         while self._witnesses:
@@ -228,6 +231,14 @@ class Meter:
     def _observe(self, name: str, value: float, times: int = 1) -> None:
         self._buckets[name][bisect.bisect_left(BOUNDS[name], value)] += times
         self._sums[name] += value * times
+
+
+def _tell(hear: Callable[..., None], *news: Any) -> None:
+    """A log line or a trace that cannot be written must cost no request its answer."""
+    try:
+        hear(*news)
+    except Exception:
+        log.exception("A request could not be logged or traced")
 
 
 def outcome(sequence: Sequence, finish: Finish) -> str:

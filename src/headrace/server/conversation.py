@@ -1,11 +1,13 @@
 """What the three chat dialects share on the way in."""
 
+import asyncio
 from typing import Annotated, Any, TypeAlias
 
 from msgspec import Meta
 
 from headrace.engine.client import Client
 from headrace.text.conversation import Conversation, ConversationJob
+from headrace.text.intake import Job
 
 Effort: TypeAlias = Annotated[str, Meta(max_length=16)]
 
@@ -22,6 +24,13 @@ def conversation_job(
         defaults=client.tokenizer.chat_defaults(client.args),
         **fields,
     )
+
+
+async def prompt_ids(client: Client, conversation: Conversation) -> list[int]:
+    """The prompt that it makes, with the tokens of its media, even if that is too long to run."""
+    job = Job(prompt=conversation.chat(), field="messages", params={}, rid="")
+    [job] = await client.attachments.prepare([job])
+    return await asyncio.to_thread(client.intake.ids, job)
 
 
 def function_tool(

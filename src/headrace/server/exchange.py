@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from headrace.core.errors import RequestError
+from headrace.engine.allowance import Allowance
 from headrace.engine.client import Client
 from headrace.engine.generation import Generation, Sequence
 from headrace.server.replies import error_fields as error_fields
@@ -26,7 +27,6 @@ log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 32 * 2**20
 MAX_NESTING = 128  # well inside the stack of all that later walks a body
 MAX_PROMPTS = 4096
-MAX_SEQUENCES = 16_384
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -125,7 +125,7 @@ class Writer(Protocol):
 
 async def answer(request: Request, jobs: list[Job], writer: Writer, *, streamed: bool) -> Response:
     client = client_of(request)
-    generation = await client.generate(jobs, streamed=streamed, max_sequences=MAX_SEQUENCES)
+    generation = await client.generate(jobs, streamed=streamed, allowance=Allowance())
     return _WrittenResponse(generation, writer)
 
 

@@ -1,16 +1,17 @@
 """`/tokenize` and `/detokenize`. Both work on a thread, since their input may be long."""
 
 import asyncio
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
 from headrace.core.errors import RequestError
 from headrace.engine.client import Client
+from headrace.server.conversation import Effort, prompt_ids
 from headrace.server.exchange import check_prompt_count, client_of, json_response, read_object
 from headrace.server.schemas import takes
-from headrace.text.chat import Chat
+from headrace.text.conversation import Conversation
 from headrace.text.params import convert, outside_vocabulary
 
 router = APIRouter()
@@ -25,8 +26,20 @@ class TokenizeBody(Struct, frozen=True, kw_only=True):
     add_special_tokens: bool = True
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)] | None = None
     tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool = False
+
+    def conversation(self) -> Conversation:
+        return Conversation(
+            messages=self.messages or [],
+            tools=self.tools or [],
+            tool_choice=self.tool_choice,
+            effort=self.reasoning_effort,
+            variables=self.chat_template_kwargs or {},
+            continue_final_message=self.continue_final_message,
+        )
 
 
 class DetokenizeBody(Struct, frozen=True, kw_only=True):
@@ -39,7 +52,19 @@ class DetokenizeBody(Struct, frozen=True, kw_only=True):
 async def tokenize(request: Request) -> Response:
     """The token ids of a text, of each of several, or of a chat."""
     body = convert(await read_object(request), TokenizeBody)
-    return json_response(await asyncio.to_thread(_tokenize, client_of(request), body))
+    client = client_of(request)
+    client.require_started()
+    if (body.prompt is None) == (body.messages is None):
+        raise RequestError("give either prompt or messages", field="prompt")
+    if body.prompt is None:
+        ids = [await prompt_ids(client, body.conversation())]
+    else:
+        texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+        ids = await asyncio.to_thread(_encode, client, texts, body.add_special_tokens)
+    batched = isinstance(body.prompt, list)
+    tokens, count = (ids, [*map(len, ids)]) if batched else (ids[0], len(ids[0]))
+    reply = {"tokens": tokens, "count": count, "max_model_len": client.ready.context_tokens}
+    return json_response(reply)
 
 
 @router.post("/detokenize", openapi_extra=takes(DetokenizeBody))
@@ -50,31 +75,12 @@ async def detokenize(request: Request) -> Response:
     return json_response(await asyncio.to_thread(_detokenize, client_of(request), body))
 
 
-def _tokenize(client: Client, body: TokenizeBody) -> dict[str, Any]:
-    client.require_started()
-    if (body.prompt is None) == (body.messages is None):
-        raise RequestError("give either prompt or messages", field="prompt")
-    field = "messages" if body.messages else "prompt"
-    client.tokenizer.require(field)
-    given = _rendered(client, body) if body.prompt is None else body.prompt
-    texts = [given] if isinstance(given, str) else given
-    check_prompt_count(len(texts), field)
+def _encode(client: Client, texts: list[str], special: bool) -> list[list[int]]:
+    client.tokenizer.require("prompt")
+    check_prompt_count(len(texts), "prompt")
     if sum(map(len, texts)) > MAX_CHARS:
-        raise RequestError(f"{field} may have at most {MAX_CHARS} characters", field=field)
-    special = body.add_special_tokens and not body.messages
-    ids = [client.tokenizer.encode(text, add_special_tokens=special) for text in texts]
-    tokens, count = (ids[0], len(ids[0])) if isinstance(given, str) else (ids, [*map(len, ids)])
-    return {"tokens": tokens, "count": count, "max_model_len": client.ready.context_tokens}
-
-
-def _rendered(client: Client, body: TokenizeBody) -> str:
-    chat = Chat(
-        messages=body.messages or [],
-        tools=body.tools,
-        variables=body.chat_template_kwargs or {},
-        continue_final_message=body.continue_final_message,
-    )
-    return client.template.render(chat)
+        raise RequestError(f"prompt may have at most {MAX_CHARS} characters", field="prompt")
+    return [client.tokenizer.encode(text, add_special_tokens=special) for text in texts]
 
 
 def _detokenize(client: Client, body: DetokenizeBody) -> dict[str, Any]:

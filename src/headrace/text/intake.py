@@ -24,6 +24,7 @@ from headrace.text.output import TextRules
 from headrace.text.params import (
     DEFAULT_NEW_TOKENS,
     SamplingParams,
+    check_text,
     check_tokens,
     outside_vocabulary,
 )
@@ -168,9 +169,9 @@ class Intake:
             for choice in range(params.n)
         ]
 
-    def count(self, job: Job) -> int:
+    def ids(self, job: Job) -> list[int]:
         """The tokens of its prompt, even if they are too many to run."""
-        return len(self._ids(job))
+        return self._ids(job)
 
     def _tokenize(self, job: Job) -> Ints:
         tokens = self._checked(self._ids(job), job.field)
@@ -216,10 +217,7 @@ class Intake:
             raise RequestError(
                 f"{self._limit()}, but {field} has {len(text)} characters", field=field
             )
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"{field} is not valid text: {error.reason}", field=field) from None
+        check_text(text, field)
         return text[:most]
 
     def _fit(self, tokens: Ints, params: SamplingParams, job: Job) -> tuple[Ints, int]:

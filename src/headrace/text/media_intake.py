@@ -56,7 +56,7 @@ class MediaIntake(Intake):
         prompt, media = job.prompt, job.media
         if not isinstance(prompt, str | Chat):
             ids = super()._ids(job)
-            return self._grown_ids(ids, job) if media else ids
+            return self._grown_ids(self._checked(ids, job.field).tolist(), job) if media else ids
         text = prompt if isinstance(prompt, str) else self._template.render(prompt)
         if self._family.transcribes:
             return self._grown_ids(self._encode(text, job.field, special=False), job)

@@ -73,6 +73,14 @@ def check_grammar_size(chars: int, call_chars: int, field: str | None) -> None:
         raise RequestError(f"{message}; split the batch", field=field)
 
 
+def check_text(text: str, field: str) -> None:
+    """Half a surrogate pair can come from Python, or from JSON inside a JSON string."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"{field} is not valid text: {error.reason}", field=field) from None
+
+
 def outside_vocabulary(token: object, vocab_size: int, field: str) -> RequestError:
     message = f"{field} holds {token}, but token ids run from 0 to {vocab_size - 1}"
     return RequestError(message, field=field)
@@ -149,6 +157,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         source = getattr(self, given[0])
         if not isinstance(source, str):
             source = json.dumps(source, ensure_ascii=False)
+        check_text(source, given[0])
         return Grammar(kind=given[0], source=source)
 
     def _biases(self, vocab_size: int) -> tuple[tuple[int, float], ...]:

@@ -18,6 +18,7 @@ from llguidance import LLMatcher, LLTokenizer
 _MEMORY_BYTES = 2 << 30
 # Less than any thread that matches in the engine has.
 _STACK_BYTES = 1 << 20
+_FROZEN_AFTER_S = 30.0  # beyond its time, which it cannot keep while it is starting or stopped
 
 
 class Trial:
@@ -25,6 +26,7 @@ class Trial:
 
     def __init__(self, timeout_s: float) -> None:
         self._command = [sys.executable, "-P", __file__, str(timeout_s)]
+        self._timeout_s = timeout_s
         self._child: subprocess.Popen[bytes] | None = None
 
     def check(self, source: str) -> None:
@@ -34,14 +36,18 @@ class Trial:
             self._child = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=nowhere)
         child = self._child
         assert child.stdin is not None and child.stdout is not None
+        deadline = threading.Timer(self._timeout_s + _FROZEN_AFTER_S, child.kill)
+        deadline.start()
         with suppress(BrokenPipeError):
             child.stdin.write(json.dumps(source).encode() + b"\n")
             child.stdin.flush()
-        if child.stdout.readline():
+        lived = child.stdout.readline()
+        deadline.cancel()
+        if lived:
             return
         status = child.wait()
         self.close()
-        if status == -signal.SIGALRM:
+        if status in (-signal.SIGALRM, -signal.SIGKILL):
             raise ValueError("it takes too long to compile")
         if status < 0:
             raise ValueError("it is too large or nested too deeply")

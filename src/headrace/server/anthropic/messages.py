@@ -1,7 +1,5 @@
 """`/v1/messages` and `/v1/messages/count_tokens`."""
 
-import asyncio
-
 from fastapi import APIRouter, Request, Response
 
 from headrace.core.errors import RequestError
@@ -9,10 +7,9 @@ from headrace.engine.status import model_name
 from headrace.server.anthropic.reply import MessageWriter, refusal
 from headrace.server.anthropic.request import CountBody, MessagesBody
 from headrace.server.blocks import BlockResponse
-from headrace.server.conversation import conversation_job
+from headrace.server.conversation import conversation_job, prompt_ids
 from headrace.server.exchange import client_of, json_response, read_object
 from headrace.server.schemas import takes
-from headrace.text.intake import Job
 from headrace.text.params import convert
 
 router = APIRouter()
@@ -47,8 +44,6 @@ async def count_tokens(request: Request) -> Response:
     try:
         client.require_started()
         body = convert(await read_object(request), CountBody)
-        job = Job(prompt=body.conversation().chat(), field="messages", params={}, rid="")
-        [job] = await client.attachments.prepare([job])
-        return json_response({"input_tokens": await asyncio.to_thread(client.intake.count, job)})
+        return json_response({"input_tokens": len(await prompt_ids(client, body.conversation()))})
     except RequestError as error:
         return refusal(error)

@@ -15,6 +15,7 @@ from subprocess import DEVNULL, PIPE, Popen
 from llguidance import LLMatcher
 
 _TIMEOUT_S = 2.0
+_FROZEN_AFTER_S = 30.0  # the child cannot time itself while it is starting or stopped
 
 
 class Checker:
@@ -32,11 +33,15 @@ class Checker:
                 self._child = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
             child = self._child
             assert child.stdin and child.stdout
+            deadline, line = threading.Timer(_FROZEN_AFTER_S, child.kill), b""
+            deadline.start()
             with suppress(BrokenPipeError):
                 child.stdin.write(schema.encode() + b"\n")
                 child.stdin.flush()
-                if line := child.stdout.readline():
-                    return json.loads(line)
+                line = child.stdout.readline()
+            deadline.cancel()
+            if line:
+                return json.loads(line)
             child.wait()
             return None
 
