@@ -1,7 +1,7 @@
 """A runner without a model. Its next token is a hash of the KV that it reads through its tables.
 
-A slot's KV depends on its token, position and salt, and on all that the token attended to in
-every group. So a stale, shared or misplaced page changes the output, which `solo` can predict.
+A slot's KV depends on its token, position, salt and weights, and on all that the token attended to
+in every group. So a stale, shared or misplaced page changes the output, which `solo` can predict.
 A recurrent group's page holds the last of those values, which is a running hash. It also asserts
 whatever a plan promises to a runner.
 """
@@ -46,8 +46,8 @@ def make_request(key, tokens, new=4, stops=(), seed=0, **fields):
     return Request(key=key, tokens=np.array(tokens, np.int32), sampling=sampling, **fields)
 
 
-def _state(request, token, position, attended):
-    value = zlib.crc32(b"%d %d " % (token, position) + request.salt)
+def _state(request, weights, token, position, attended):
+    value = zlib.crc32(b"%d %d %d " % (weights, token, position) + request.salt)
     for keys in attended:
         if len(keys) and keys[keys.argmin()] == POISON:
             return POISON
@@ -74,7 +74,7 @@ def _scores(logprobs):
     return Scores(np.array(logprobs, np.float32), none.astype(np.int32), none, none)
 
 
-def solo(capacity, request):
+def solo(capacity, request, weights=0):
     """The tokens that a request generates, and the log-probability at each of its positions."""
     tokens, prompt = request.tokens.tolist(), len(request.tokens)
     limit = prompt + request.sampling.max_new_tokens
@@ -82,7 +82,7 @@ def solo(capacity, request):
     logprobs = [None]
     for position in range(limit - 1):
         attended = [states[_oldest(group, position) : position] for group in capacity.groups]
-        state = states[position] = _state(request, tokens[position], position, attended)
+        state = states[position] = _state(request, weights, tokens[position], position, attended)
         logprobs.append(_logprob(state))
         if position + 1 >= prompt:
             tokens.append(_sample(capacity, request, state))
@@ -115,6 +115,7 @@ class StubRunner:
     def __init__(self, capacity, seed=0):
         self.capacity = capacity
         self.poisoned = {}  # key: position
+        self.weights = 0  # another number is another model
         self.plans = []
         self.flight = []
         self._random = random.Random(seed)
@@ -209,7 +210,7 @@ class StubRunner:
                 view[_oldest(group, position) - first : position - first]
                 for group, view, first in zip(groups, views, firsts, strict=True)
             ]
-            state = _state(request, seat.tokens[position], position, attended)
+            state = _state(request, self.weights, seat.tokens[position], position, attended)
             if self.poisoned.get(request.key) == position:
                 state = POISON
             for view, first in zip(views, firsts, strict=True):

@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -11,7 +12,9 @@ import pytest
 
 import headrace
 from headrace.core.errors import RequestError
+from headrace.engine.generation import Sequence
 from headrace.text.output import Output
+from tests.api.posting import post
 from tests.server.running import ROOT, eventually
 from tests.tiny import reference_greedy
 
@@ -24,7 +27,9 @@ class ParrotEngine(headrace.Engine):
 
 @pytest.fixture(scope="module")
 def shared_engine(tiny_model):
-    with ParrotEngine(tiny_model, speculative_algorithm="NGRAM") as engine:
+    with ParrotEngine(
+        tiny_model, speculative_algorithm="NGRAM", reasoning_parser="qwen3"
+    ) as engine:
         yield engine
 
 
@@ -115,6 +120,51 @@ def test_an_exception_in_one_output_fails_only_its_request(engine, monkeypatch):
         engine.generate(input_ids=[99], sampling_params=ENDLESS)
     assert caught.value.status == 500
     assert list(neighbour)[-1]["output_ids"][:100] == [50] * 100
+
+
+def test_an_exception_in_setting_up_an_output_or_in_logging_spares_the_engine(engine, monkeypatch):
+    neighbour = engine.generate(input_ids=[50] * 100, stream=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(Output, "under", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            engine.generate("a")
+    broken = SimpleNamespace(began=lambda *_: 1 / 0, ended=lambda *_: 1 / 0)
+    monkeypatch.setattr(engine._client.meter, "_witnesses", [broken])
+    assert engine.generate("Hello")["text"] == "Hello"
+    assert list(neighbour)[-1]["output_ids"][:100] == [50] * 100
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_an_exception_in_a_parser_fails_only_its_request(engine, monkeypatch, path, stream):
+    body = {key: [{"role": "user", "content": "a"}] for key in ("messages", "input")}
+    body |= {"max_tokens": 9, "stream": stream}
+    neighbour = engine.generate(input_ids=[50] * 100, stream=True)
+    monkeypatch.setattr(Sequence, "read_events", lambda *_: 1 / 0)
+    reply = post(engine, path, body, raised=ZeroDivisionError)
+    assert '"error"' in reply and " failed" in reply and ("data: " in reply) == stream
+    assert list(neighbour)[-1]["output_ids"][:100] == [50] * 100
+
+
+def test_a_grammar_that_is_not_valid_text_leaves_nobody_waiting_for_its_scores(engine):
+    scored = {"input_ids": [50] * 40, "return_logprob": True, "logprob_start_len": 0}
+    with pytest.raises(RequestError, match="regex is not valid text"):
+        engine.generate(sampling_params={"regex": "a\ud800"}, **scored)
+    assert len(engine.generate(**scored)["meta_info"]["input_token_logprobs"]) == 40
+
+
+def test_a_frozen_engine_is_unhealthy_long_before_the_watchdog_ends_it(engine, monkeypatch):
+    process = psutil.Process(engine._link.pid)
+    assert engine._client.healthy
+    monkeypatch.setattr("headrace.engine.client.STUCK_AFTER_S", 0.3)
+    process.suspend()
+    try:
+        stream = engine.generate("a", ENDLESS, stream=True)
+        eventually(lambda: not engine._client.healthy)
+    finally:
+        process.resume()
+    eventually(lambda: engine._client.healthy)
+    assert next(stream)["text"] == "a"
 
 
 def test_an_engine_outlives_its_starting_thread_and_shutdown_ends_everything(tiny_model):

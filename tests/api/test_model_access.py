@@ -1,4 +1,4 @@
-"""Given embeddings, hidden states, logit processors and scores on a real model.
+"""Given embeddings, hidden states, logit processors, scores and sampling on a real model.
 
 The engine drafts trees, cuts prompts into chunks and replays recordings, and none of it may show.
 """
@@ -12,10 +12,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import headrace
+from headrace.core.errors import RequestError
 from headrace.decoding.processors import load_processors
-from headrace.server.app import create_app
+from headrace.text.params import SamplingParams
+from tests.api.posting import post
 from tests.harness import random_prompts
-from tests.server.running import events_of
+from tests.server.running import events_of, strict_json
+from tests.server.sweeping import ODD
 from tests.tiny import reference_greedy, reference_logprobs
 
 GREEDY = {"temperature": 0, "max_new_tokens": 10, "ignore_eos": True}
@@ -125,22 +128,10 @@ def test_hidden_states_are_those_of_transformers(engine, model, tiny_model, stre
     assert [entry[0] for entry in meta["input_token_logprobs"][1:]] == pytest.approx(own, abs=1e-3)
 
 
-async def post(app, path, body):
-    """The routes, on an engine that is running already."""
-    messages, sent = asyncio.Queue(), []
-    messages.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
-
-    async def send(message):
-        sent.append(message.get("body", b""))
-
-    await app({"type": "http", "method": "POST", "path": path, "headers": []}, messages.get, send)
-    return b"".join(sent).decode()
-
-
 def test_every_route_gives_the_same_hidden_states(engine):
     def reply(path, **body):
         body |= {"return_hidden_states": True}
-        text = engine._run(post(create_app(engine._client), path, body))
+        text = post(engine, path, body)
         return events_of(text)[-1] if body.get("stream") else json.loads(text)
 
     messages = [{"role": "user", "content": "Hi"}]
@@ -157,6 +148,53 @@ def test_every_route_gives_the_same_hidden_states(engine):
         ]
         for choice in (plain, chat["delta"] if stream else chat):
             assert choice["hidden_states"] == pytest.approx(states[-1], abs=1e-3)
+
+
+def native(engine, params, **fields):
+    body = {"input_ids": [5, 6], "return_logprob": True, "top_logprobs_num": 5} | fields
+    body["sampling_params"] = {"max_new_tokens": 2} | params
+    return strict_json(post(engine, "/generate", body))
+
+
+def test_choices_differ_and_repeat_whatever_runs_beside_them(engine):
+    def choices(seed):
+        params = {"n": 4, "sampling_seed": seed, "max_new_tokens": 12, "ignore_eos": True}
+        return [tuple(reply["output_ids"]) for reply in engine.generate("a", params)]
+
+    alone = choices(0)
+    unseeded = engine.generate("a", {"n": 2, "max_new_tokens": 40}, stream=True)
+    assert choices(0) == alone
+    assert len({*alone, *choices(3)}) == 8 and list(unseeded)
+
+
+def test_extreme_settings_have_their_plain_meaning(engine, tiny_model):
+    def tokens(**params):
+        settings = {"sampling_seed": 1, "max_new_tokens": 12, "ignore_eos": True}
+        return engine.generate(None, settings | params, [5, 6])["output_ids"]
+
+    greedy = reference_greedy(tiny_model, [5, 6], 12)
+    assert tokens(temperature=1e-30) == tokens(top_p=1e-12) == tokens(min_p=1) == greedy
+    assert tokens(top_k=385) == tokens() != greedy
+    harshest = {"temperature": 1e-6, "repetition_penalty": 1e-6}
+    assert tokens(**harshest, logit_bias={5: 1e30, 6: -1e30}) == [5] * 12
+
+
+def test_tokens_that_a_grammar_rules_out_have_a_score_that_json_can_hold(engine):
+    [top] = native(engine, {"regex": "~", "max_new_tokens": 1})["meta_info"]["output_top_logprobs"]
+    assert [logprob for logprob, *_ in top] == [0, None, None, None, None]
+
+
+def test_no_setting_that_is_accepted_fails_in_the_sampler_or_a_grammar(engine):
+    outcomes = set()
+    for field in SamplingParams.__struct_fields__:
+        for value in (*ODD, 2, 1e30, 2**63 - 1, [383], {"383": -1e30}):
+            try:
+                engine.generate("a", {"max_new_tokens": 2, field: value})
+                outcomes.add(200)
+            except RequestError as error:
+                outcomes.add(error.status)
+            assert outcomes <= {200, 400}, (field, value)
+    assert outcomes == {200, 400}
 
 
 def test_processors_see_each_position_as_plain_decoding_would(engine, tiny_model):

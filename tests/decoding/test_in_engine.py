@@ -8,9 +8,13 @@ from dataclasses import dataclass
 import jsonschema
 import numpy as np
 import pytest
+import torch
+from scipy.special import log_softmax
 from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
 
 from headrace.core.request import Grammar, Scoring
+from tests.decoding.test_sampler import PENALTIES, penalized
 from tests.harness import Harness, random_prompts, request
 from tests.tiny import END_ID
 
@@ -94,6 +98,28 @@ def test_overlap_jumps_and_preemption_keep_the_output(tiny_model, one_by_one, de
     assert any(answer.finish.preemptions for answer in answers[4:]) == tight
     steps = answers[4].finish.decode_steps
     assert (steps < 0.7 * len(answers[4].tokens)) == jumps
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_in_a_mixed_batch_each_rule_gives_its_formula(tiny_model, depth):
+    """The newest token counts too, although with overlap the host has not yet seen it."""
+    rules = [{name: strength} for name, strength in PENALTIES.items()] + [PENALTIES, {}]
+    liked = {"logit_bias": ((7, 9.0), (8, 9.0)), "scoring": Scoring(token_ids=tuple(range(384)))}
+    jobs = [request([7, 9], 9 + 2 * n, **rule, **liked) for n, rule in enumerate(rules)]
+    others = [request([5], 6), request([5], 14, temperature=1, seed=0)]
+    with Harness(tiny_model, depth=depth) as harness:
+        answers = harness.run([others[0], *jobs, others[1]], steps_between=2)
+        alone = [harness.run([other])[0].tokens for other in others]
+    assert [answers[0].tokens, answers[-1].tokens] == alone
+    for rule, answer in zip(rules, answers[1:], strict=False):
+        tokens = answer.tokens
+        with torch.no_grad():
+            model = AutoModelForCausalLM.from_pretrained(tiny_model)
+            logits = model(torch.tensor([[7, 9, *tokens[:-1]]])).logits[0, 1:].numpy()
+        wanted = np.array([penalized(row, tokens[:n], **rule) for n, row in enumerate(logits)])
+        wanted[:, [7, 8]] += 9
+        assert tokens == wanted.argmax(1).tolist() and len(set(tokens)) < len(tokens)
+        np.testing.assert_allclose(answer.scores.asked_logprobs, log_softmax(wanted, 1), atol=2e-4)
 
 
 def test_a_bad_grammar_fails_alone(engine):

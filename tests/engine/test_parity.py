@@ -9,7 +9,9 @@ import torch
 from tokenizers import Tokenizer
 
 from headrace.core.request import Grammar, Scoring
+from headrace.decoding import score_prompt
 from headrace.engine import devices
+from headrace.engine.warm_up import try_largest_step
 from headrace.kernels.replay import Buckets
 from tests.drafting.drafts import altered_copy, blurred_copy, head_tensors, save_head, speculating
 from tests.engine.test_all_at_once import PROMPTS
@@ -132,12 +134,12 @@ def test_missing_kernels_cost_one_warning_and_change_no_output(
     assert caplog.messages == ["Running on the slower PyTorch kernels: there is no compiler."]
 
 
-@pytest.mark.parametrize("kind", MODELS)
-def test_a_request_that_yields_nan_fails_alone_and_its_pages_harm_nobody(kind, tmp_path):
+@pytest.mark.parametrize("family", [*MODELS.values(), "deepseek_v3"])
+def test_a_request_that_yields_nan_fails_alone_and_its_pages_harm_nobody(family, tmp_path):
     def spoil(name, tensor):
         return tensor.index_fill(0, torch.tensor([0]), torch.nan) if "embed" in name else tensor
 
-    model = tiny_checkpoint(tmp_path / "model", MODELS[kind], tie_word_embeddings=False)
+    model = tiny_checkpoint(tmp_path / "model", family, tie_word_embeddings=False)
     spoilt = altered_copy(model, tmp_path / "spoilt", spoil)
     # Its pages are then the first to be reused, by the others.
     with Harness(spoilt, depth=2, **speculating("NGRAM")) as engine:
@@ -163,6 +165,36 @@ def test_every_family_scores_like_transformers_cold_and_cached(tmp_path, family)
         for answer, start in ((first, 0), (second, 65)):
             scores = np.concatenate([answer.prompt_scores.logprobs, answer.scores.logprobs])
             np.testing.assert_allclose(scores, wanted[start:], atol=2e-4)
+
+
+def test_whole_windows_are_scored_through_the_logits_buffer(tiny_model, monkeypatch):
+    def noting(ops, logits, *rest):
+        slices.append((len(logits), logits.untyped_storage().data_ptr()))
+        return score_prompt(ops, logits, *rest)
+
+    slices, prompts = [], random_prompts([256] * 8)
+    monkeypatch.setattr("headrace.runner.runner.score_prompt", noting)
+    sizes = {"context_length": 256, "chunked_prefill_size": 1024, "max_running_requests": 8}
+    with Harness(tiny_model, **sizes) as engine:
+        answers = engine.generate(prompts, 0, scoring=Scoring(prompt_from=1))
+    buffer = engine.assembly.runner._buffers.logits
+    assert {address for _, address in slices} == {buffer.untyped_storage().data_ptr()}
+    assert max(rows for rows, _ in slices) == len(buffer) < 255
+    for prompt, answer in zip(prompts, answers, strict=True):
+        wanted = reference_logprobs(tiny_model, prompt)[range(255), prompt[1:]]
+        np.testing.assert_allclose(answer.prompt_scores.logprobs, wanted, atol=2e-4)
+
+
+def test_the_trial_that_sizes_a_gpu_fills_a_whole_step(tiny_model, monkeypatch):
+    with Harness(tiny_model, context_length=64, chunked_prefill_size=200) as engine:
+        steps, launch = [], engine.loop.ranks.launch
+        monkeypatch.setattr(
+            engine.loop.ranks,
+            "launch",
+            lambda plan: steps.append(plan.counts.sum()) or launch(plan),
+        )
+        try_largest_step(engine.loop, engine.assembly.capacity, generates=True, groups=1)
+    assert max(steps) == 200
 
 
 def test_preemption_keeps_seeds_penalties_and_scores(tiny_model):

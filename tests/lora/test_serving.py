@@ -8,6 +8,7 @@ import pytest
 import headrace
 from headrace.engine.link import ENGINE_MODULE
 from tests.harness import random_prompts
+from tests.server.resting import assert_rests
 from tests.server.running import Server, eventually
 
 [PROMPT] = random_prompts([40])
@@ -93,6 +94,10 @@ def test_mistakes_change_nothing(server, tuned, tmp_path):
         assert list(reply.json["loaded_adapters"]) == ["plain"]
     unknown = server.call("/v1/completions", {"prompt": "Hi", "model": "org/m:x"})
     assert (unknown.status, "no adapter named 'x'" in unknown.text) == (400, True)
+
+
+def test_without_requests_the_engine_and_both_api_processes_rest(server):
+    assert_rests(server)
 
 
 def test_unloading_waits_for_open_requests(tuned):

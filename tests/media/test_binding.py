@@ -69,6 +69,7 @@ def test_text_and_token_ids_with_or_without_grown_placeholders_are_one_prompt(en
         (FRAMED * 2, images(picture(1)), "has 1 of kind image, but its prompt has 2"),
         ("Nothing", images(picture(1)), "has 1 of kind image, but its prompt has 0"),
         ([5, IMAGE, IMAGE], images(picture(1)), "but its prompt has 2"),
+        ([IMAGE, [5]], images(picture(1)), "token ids run from 0"),
         ([ONE, TWO, ONE], [], "may have 2 of kind image"),
         ([part("audio", b"RIFF")], [], "takes no audio"),
         ([ONE, part("image", b"rubbish")], [], r"content\[1\]: it is not one of JPEG"),

@@ -72,6 +72,7 @@ def test_every_dialect_makes_the_same_request(server):
         assert server.call(route, body).status == 200
         assert bound(server) == wanted
     assert server.call("/v1/messages/count_tokens", messages).json["input_tokens"] == len(tokens)
+    assert server.call("/tokenize", chat(URL)).json["tokens"] == tokens
 
     @sgl.function
     def ask(s):

@@ -13,6 +13,7 @@ from headrace import Engine
 from headrace.engine.link import ENGINE_MODULE
 from tests.pooling.checkpoints import save_model
 from tests.server.running import Server, check_described
+from tests.server.sweeping import sweep
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -98,6 +99,12 @@ def test_bad_input_is_named(embedder, path, body, words):
     assert reply.status == 400 and words in reply.json["message"]
 
 
+def test_any_value_in_any_field_is_served_or_refused(embedder):
+    sweep(embedder, "/v1/embeddings", {"input": "a"})
+    sweep(embedder, "/encode", {"text": "a"})
+    sweep(embedder, "/v1/rerank", {"query": "a", "documents": ["b"]})
+
+
 def test_a_cross_encoder_scores_pairs_and_cuts_the_longer_text(tmp_path):
     with serve(tmp_path, RANKER, "--context-length", "64", "--allow-auto-truncate") as server:
         expected = logits(TEXTS, truncation=True, max_length=64)
@@ -108,6 +115,7 @@ def test_a_cross_encoder_scores_pairs_and_cuts_the_longer_text(tmp_path):
         classified = server.call("/v1/classify", {"input": pairs}).json
         check_described(server, "/v1/classify", classified)
         named = classified["data"][1]
+        sweep(server, "/v1/classify", {"input": "a"})
     assert [each["index"] for each in ranked] == np.argsort(-expected).tolist()
     np.testing.assert_allclose([each["score"] for each in ranked], -np.sort(-expected), atol=1e-4)
     assert "document" not in ranked[0]

@@ -12,6 +12,7 @@ from headrace.engine.ranks.team import RankError, Team
 from tests.drafting.drafts import speculating
 from tests.harness import request
 from tests.ranks.teams import EP, PP, TBO, TP, ranks_of, serving, stream_error, team
+from tests.server.resting import assert_rests
 from tests.server.running import eventually, gone
 from tests.tiny import reference_greedy, tiny_checkpoint
 
@@ -75,11 +76,12 @@ def test_pools_are_the_least_and_a_dead_stage_is_noticed(tiny_model, monkeypatch
             engine.run([request([5])])
 
 
-def test_a_server_answers_until_a_rank_is_killed(tmp_path, tiny_model):
+def test_a_server_answers_and_rests_until_a_rank_is_killed(tmp_path, tiny_model):
     with serving(tmp_path, tiny_model, TP) as server:
         greedy = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
         reply = server.until_ready().generate(params=greedy, input_ids=[5, 6, 7])
         assert reply["output_ids"] == reference_greedy(tiny_model, [5, 6, 7], 8)
+        assert_rests(server)
         assert "rank 1 was killed by signal 9" in stream_error(
             server, ranks_of(server.engine)[0].kill
         )
@@ -105,6 +107,7 @@ def test_any_rank_takes_the_server_with_it(tmp_path, tiny_model, layout, rank, h
 def check_harm(folder, model, layout, rank, harm):
     with serving(folder, model, layout | {"watchdog_timeout": 10}) as server:
         ranks = [server.until_ready().engine, *ranks_of(server.engine)]
+        assert_rests(server)
         message = stream_error(server, getattr(ranks[rank], harm))
         culprit = f"rank {rank}" if rank else "engine process"
         wanted = "--watchdog-timeout" if harm == "suspend" else f"{culprit} was killed by signal 9"

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from headrace.cache import PrefixCache
 from headrace.engine.loop import Loop
 from headrace.scheduler import Scheduler
@@ -31,6 +33,10 @@ class Turnstile:
         self.released.append(request.key)
 
 
+def _salt_of(weights):
+    return b"%d:" % weights if weights else b""
+
+
 class Harness:
     def __init__(self, capacity, depth=1, seed=0, reuse=True, eviction="lru", **options):
         self.capacity = capacity
@@ -44,6 +50,9 @@ class Harness:
         self.tokens = defaultdict(list)
         self.scores = defaultdict(list)
         self.prompt_scores = defaultdict(list)
+        self.weights = {}  # by key, those of its first token, or else of its end
+        self.before_update = {}  # by key, the tokens that it had when those weights were replaced
+        self.rescored = set()  # keys of prompts that were partly scored by earlier weights
 
     def add(self, *requests):
         for request in requests:
@@ -65,6 +74,21 @@ class Harness:
                 break
         assert self.scheduler.idle
 
+    def update(self, retract):
+        """New weights, as a control brings them: with no step in flight."""
+        while self.loop._flight:
+            self.loop._commit_oldest()
+        self.collect()
+        for key in self.requests.keys() - self.finishes.keys():
+            if self.tokens[key]:
+                self.before_update.setdefault(key, len(self.tokens[key]))
+            elif self.prompt_scores[key]:
+                self.rescored.add(key)
+        if retract:
+            self.scheduler.retract()
+        self.runner.weights += 1
+        self.scheduler.resalt(_salt_of(self.runner.weights))
+
     def collect(self):
         outputs = self.scheduler.take_outputs()
         if outputs is None:
@@ -76,6 +100,7 @@ class Harness:
             assert self.starts.setdefault(start.key, start) is start
         for key, count, end in zip(keys, outputs.counts, outputs.counts.cumsum(), strict=True):
             assert key in self.starts and count > 0
+            self.weights.setdefault(key, self.runner.weights)
             self.tokens[key] += outputs.tokens[end - count : end].tolist()
         for key, scores in outputs.scores.items():
             self.scores[key] += scores.logprobs.tolist()
@@ -83,12 +108,15 @@ class Harness:
             self.prompt_scores[key] += scores.logprobs.tolist()
         for finish in outputs.finishes:
             assert self.finishes.setdefault(finish.key, finish) is finish
+            self.weights.setdefault(finish.key, self.runner.weights)
 
     def assert_as_if_alone(self, *keys):
-        """Whole outputs equal a solo run's; those that were cut short are its beginning."""
+        """Whole outputs equal a solo run's; those cut short or updated begin as it does."""
         for key in keys or self.requests:
             request, reason = self.requests[key], self.finishes[key].reason
-            tokens, logprobs = solo(self.capacity, request)
+            weights = self.weights[key]
+            salted = replace(request, salt=_salt_of(weights) + request.salt)
+            tokens, logprobs = solo(self.capacity, salted, weights)
             prompt, scoring = len(request.tokens), request.scoring
             expected = [
                 tokens,
@@ -96,7 +124,11 @@ class Harness:
                 logprobs[scoring.prompt_from : prompt] if scoring and scoring.prompt_from else [],
             ]
             got = [self.tokens[key], self.scores[key], self.prompt_scores[key]]
-            if reason in ("stop", "length"):
+            if key in self.rescored:
+                del expected[2], got[2]
+            if key in self.before_update:
+                got[:2] = (part[: self.before_update[key]] for part in got[:2])
+            if reason in ("stop", "length") and key not in self.before_update:
                 stopped = bool(tokens) and tokens[-1] in request.sampling.stop_token_ids
                 assert reason == ("stop" if stopped else "length")
             else:

@@ -92,7 +92,7 @@ def simulate(seed, page_size, depth, windows):
     rng = random.Random(f"{seed} {page_size} {depth} {windows}")
     gates = [Turnstile(), Turnstile()]
     engine = random_engine(rng, page_size, depth, windows, gates)
-    aborted, refused = set(), set()
+    aborted, refused, updates = set(), set(), random.Random(f"{seed} {page_size} {depth}")
     while len(engine.requests) < REQUESTS:
         for _ in range(rng.choice([0, 1, 1, 4])):
             key, fate = len(engine.requests), rng.random()
@@ -110,6 +110,8 @@ def simulate(seed, page_size, depth, windows):
             engine.scheduler.abort(key)
         if rng.random() < 0.2:
             rng.choice(gates).closed.clear()
+        if updates.random() < 0.06:
+            engine.update(retract=updates.random() < 0.3)
         engine.step(rng.choice([1, 1, 3, 10]), collect=rng.random() < 0.8)
     for gate in gates:
         gate.closed.clear()
@@ -149,6 +151,7 @@ def test_the_simulation_reaches_every_feature(windows):
     assert any(finish.preemptions for finish in finishes)
     assert any(finish.drafted_tokens for finish in finishes)
     assert any(start.cached_tokens for engine in engines for start in engine.starts.values())
+    assert any(engine.before_update for engine in engines)
     assert any(plan.prefixes for plan in plans)
     assert any(0 < plan.decoding < len(plan.rows) for plan in plans)
 

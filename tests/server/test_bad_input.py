@@ -11,6 +11,7 @@ from headrace.server.openai.completions import CompletionBody
 from headrace.text.params import MAX_GRAMMAR_CHARS, SamplingParams
 from tests.parrot import CONTEXT_TOKENS, VOCAB_SIZE
 from tests.server.running import ENDLESS, eventually
+from tests.server.sweeping import ODD, sweep
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 PLAIN = {
@@ -18,6 +19,7 @@ PLAIN = {
     CHAT: {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1},
     COMPLETIONS: {"prompt": "a", "max_tokens": 1},
 }
+SCORED = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 128}
 
 
 def params(**fields):
@@ -46,7 +48,12 @@ def ids(value):
         ("/generate", params(logit_bias={str(VOCAB_SIZE): 1}), "logit_bias"),
         ("/generate", params(logit_bias={"x": 1}), "logit_bias"),
         ("/generate", params(stop_token_ids=[-1]), "stop_token_ids"),
+        ("/generate", params(stop_token_ids=[VOCAB_SIZE]), "stop_token_ids"),
+        ("/generate", params(logit_bias={"-1": 1}), "logit_bias"),
         ("/generate", params(n=10**6), "n"),
+        ("/generate", {"text": ["a"] * 8} | params(n=128, regex="a" * 2**20), "n"),
+        ("/generate", ids([5] * 2000) | params(n=128) | SCORED, "input_ids"),
+        ("/generate", SCORED | {"token_ids_logprob": [VOCAB_SIZE]}, "token_ids_logprob"),
         ("/generate", params(top_k=1.5), "top_k"),
         ("/generate", params(repetition_penalty=0), "repetition_penalty"),
         ("/generate", params(min_new_tokens=3, max_new_tokens=2), "min_new_tokens"),
@@ -64,6 +71,9 @@ def ids(value):
         (CHAT, {"messages": [{"role": "usr", "content": "a"}]}, "messages"),
         (CHAT, {"model": "org/parrot:adapter"}, "lora_path"),
         (CHAT, {"seed": 2**64}, "seed"),
+        (CHAT, {"seed": "x"}, "seed"),
+        (CHAT, {"logprobs": True, "top_logprobs": VOCAB_SIZE + 1}, "top_logprobs"),
+        (CHAT, {"input_ids": [VOCAB_SIZE]}, "input_ids"),
         (CHAT, {"temperature": "nan"}, "temperature"),
         (CHAT, {"return_routed_experts": True}, "return_routed_experts"),
         (CHAT, {"max_tokens": -1}, "max_tokens"),
@@ -91,8 +101,12 @@ def test_numbers_and_switches_may_be_spelt_loosely(server):
     assert len(choice["logprobs"]["content"]) == 2
 
 
-def test_too_long_gives_both_counts(server):
-    reply = server.call("/generate", ids([5] * CONTEXT_TOKENS) | params(max_new_tokens=1))
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", PLAIN)
+def test_too_long_gives_both_counts(server, path, stream):
+    window = [5] * CONTEXT_TOKENS
+    body = ids(window) | params(max_new_tokens=1) | {"prompt": window, "stream": stream}
+    reply = server.call(path, PLAIN[path] | body)
     assert reply.status == 400
     assert f"maximum context length is {CONTEXT_TOKENS} tokens" in reply.text
     assert str(CONTEXT_TOKENS + 1) in reply.text
@@ -123,12 +137,23 @@ def test_an_oversized_body_is_refused_unread(server):
         assert connection.getresponse().status == 413
 
 
+def test_a_huge_prompt_is_refused_and_a_stream_goes_on(server):
+    with closing(server.open("/generate", ENDLESS | {"stream": True})) as connection:
+        stream = connection.getresponse()
+        for path, change in [
+            ("/generate", {"text": "a " * 10**7}),
+            (CHAT, {"messages": [{"role": "user", "content": "a " * 10**7}]}),
+        ]:
+            reply = server.call(path, change)
+            assert reply.status == 400 and "characters" in reply.json["message"]
+        assert server.running() == 1 and stream.readline().startswith(b'data: {"text"')
+
+
 def test_wrong_content_type_route_and_method(server):
     assert server.call(CHAT, PLAIN[CHAT], headers={"content-type": "text/plain"}).status == 400
     assert [server.call(path).json["code"] for path in ("/nothing", "/generate")] == [404, 405]
 
 
-ODD = [None, True, 0, -1, 1.5, 1e-300, 2**64, "", "x", [], [None], [[]], ["x", 1], {}, {"1": []}]
 SAMPLING = SamplingParams.__struct_fields__
 SWEEPS = [
     ("/generate", GenerateBody.__struct_fields__, lambda change: {"return_logprob": True} | change),
@@ -152,6 +177,22 @@ def test_any_value_in_any_field_is_served_or_refused(server, path, fields, place
             assert reply.status in (200, 400) and '{"error"' not in reply.text, (field, value)
             statuses.add(reply.status)
     assert statuses == {200, 400}
+
+
+@pytest.mark.parametrize(
+    ("path", "plain"),
+    [
+        ("/v1/score", {"query": "a", "items": ["b"], "label_token_ids": [5]}),
+        ("/tokenize", {"prompt": "a"}),
+        ("/tokenize", {"messages": PLAIN[CHAT]["messages"]}),
+        ("/detokenize", {"tokens": [5]}),
+        ("/open_session", {}),
+        ("/close_session", {"session_id": "x"}),
+        ("/abort_request", {"rid": "a"}),
+    ],
+)
+def test_the_smaller_routes_serve_or_refuse_any_value(server, path, plain):
+    sweep(server, path, plain)
 
 
 def test_a_pattern_that_takes_too_long_fails_alone(server):

@@ -9,6 +9,7 @@ import pytest
 
 from tests.parrot import CONTEXT_TOKENS, END_ID, logprob
 from tests.server.running import ENDLESS, events_of, eventually
+from tests.server.scraping import Scrape
 
 TEXT = 'The quick 🦀 jumps over "the" lazy dog.\n'
 
@@ -113,6 +114,31 @@ def test_leaving_aborts_every_choice(server, stream):
     with closing(server.open("/generate", ENDLESS | {"sampling_params": params, "stream": stream})):
         eventually(lambda: server.running() == 3)
     eventually(lambda: server.running() == 0, timeout_s=10)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "choices"),
+    [("chat/completions", 3), ("completions", 3), ("responses", 1), ("messages", 1)],
+)
+def test_leaving_aborts_on_the_other_routes(server, path, choices, stream):
+    text = "~" * 15_000
+    body = {key: [{"role": "user", "content": text}] for key in ("messages", "input")}
+    body = {"prompt": text} if path == "completions" else body
+    body |= {"max_tokens": 15_000, "n": choices, "stream": stream}
+    aborted = Scrape(server)("num_aborted_requests_total")
+    with closing(server.open(f"/v1/{path}", body)):
+        eventually(lambda: server.running() == choices)
+    eventually(lambda: Scrape(server)("num_aborted_requests_total") == aborted + choices)
+    assert server.running() == 0
+
+
+def test_the_id_of_a_running_choice_is_taken_too(server):
+    params = ENDLESS["sampling_params"] | {"n": 2}
+    with closing(server.open("/generate", ENDLESS | {"sampling_params": params, "rid": "a"})):
+        eventually(lambda: server.running() == 2)
+        second = server.call("/generate", {"text": "x", "rid": "a_1"})
+        assert (second.status, second.json["param"], server.running()) == (400, "rid", 2)
 
 
 def test_a_running_rid_is_refused_and_an_abort_returns_the_partial_output(server):

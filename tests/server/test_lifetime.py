@@ -46,6 +46,7 @@ def test_keys_work_and_show_nowhere(tmp_path, tiny_model):
         engine = server.engine
         server.process.kill()
         eventually(lambda: gone(engine))
+        socket.create_server(("127.0.0.1", server.port)).close()
 
 
 def test_a_full_queue_is_503_and_sigterm_drains(tmp_path, tiny_model):
@@ -69,6 +70,15 @@ def test_a_full_queue_is_503_and_sigterm_drains(tmp_path, tiny_model):
         assert "".join(chunk["text"] for chunk in chunks) == "queued"
         assert server.process.wait(30) == 0
         assert gone(engine)
+
+
+def test_draining_ends_at_its_deadline(tmp_path, tiny_model):
+    with Server(tmp_path, tiny_model, "--drain-timeout", "0.2") as server:
+        with closing(server.until_ready().open("/generate", STREAM)) as endless:
+            eventually(server.running)
+            server.process.terminate()
+            last = events_of(endless.getresponse().read().decode())[-1]
+        assert (last["error"]["code"], server.process.wait(30)) == (503, 0)
 
 
 @pytest.mark.parametrize(

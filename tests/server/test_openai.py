@@ -78,6 +78,18 @@ def test_each_streamed_choice_has_a_role_deltas_and_one_finish(client):
     assert plain.usage.prompt_tokens == chat(client).usage.prompt_tokens
 
 
+def test_a_choice_that_ends_early_is_finished_once_and_usage_waits_for_the_rest(server):
+    body = {"prompt": [[50], [51] * 40], "n": 2, "max_tokens": 30, "stream": True}
+    body["stream_options"] = {"include_usage": True}
+    *chunks, last = events_of(server.call("/v1/completions", body).text)
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    for index, reason in enumerate(["stop", "stop", "length", "length"]):
+        *earlier, end = (each["finish_reason"] for each in choices if each["index"] == index)
+        assert (any(earlier), end) == (False, reason)
+    assert not any("usage" in chunk for chunk in chunks)
+    assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 2 * 2 + 2 * 30)
+
+
 def test_chat_logprobs_hold_bytes_and_no_infinity(client):
     content = chat(client, logprobs=True, top_logprobs=2).choices[0].logprobs.content
     assert SAID.encode() in bytes(byte for entry in content for byte in entry.bytes)
