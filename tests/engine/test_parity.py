@@ -172,16 +172,16 @@ def test_whole_windows_are_scored_through_the_logits_buffer(tiny_model, monkeypa
         slices.append((len(logits), logits.untyped_storage().data_ptr()))
         return score_prompt(ops, logits, *rest)
 
-    slices, prompts = [], random_prompts([256] * 8)
+    slices, prompts = [], random_prompts([400] * 8)
     monkeypatch.setattr("headrace.runner.runner.score_prompt", noting)
-    sizes = {"context_length": 256, "chunked_prefill_size": 1024, "max_running_requests": 8}
+    sizes = {"context_length": 400, "chunked_prefill_size": 1024, "max_running_requests": 8}
     with Harness(tiny_model, **sizes) as engine:
         answers = engine.generate(prompts, 0, scoring=Scoring(prompt_from=1))
     buffer = engine.assembly.runner._buffers.logits
     assert {address for _, address in slices} == {buffer.untyped_storage().data_ptr()}
-    assert max(rows for rows, _ in slices) == len(buffer) < 255
+    assert max(rows for rows, _ in slices) == len(buffer) < 399
     for prompt, answer in zip(prompts, answers, strict=True):
-        wanted = reference_logprobs(tiny_model, prompt)[range(255), prompt[1:]]
+        wanted = reference_logprobs(tiny_model, prompt)[range(399), prompt[1:]]
         np.testing.assert_allclose(answer.prompt_scores.logprobs, wanted, atol=2e-4)
 
 
