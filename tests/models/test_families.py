@@ -28,10 +28,18 @@ from tests.models.driver import (
     load,
     logprobs,
 )
-from tests.tiny import FAMILIES, WINDOW, reference_logprobs, tiny_checkpoint
+from tests.tiny import _CONFIGS, FAMILIES, WINDOW, reference_logprobs, tiny_checkpoint
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": WINDOW}
 YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 32}
+# In tests/media and tests/pooling.
+COMPARED_ELSEWHERE = {
+    "deepseek",
+    "deepseek_vl_v2",
+    "internlm2",
+    "mllama_text_model",
+    "qwen3_vl_moe_text",
+}
 VARIANTS = [
     ("gemma4", {"rms_norm_eps": 0.1, "attention_k_eq_v": True, "attention_bias": True}),
     ("gemma4", {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 1}),
@@ -62,6 +70,12 @@ VARIANTS = [
 )
 def test_logprobs_match_transformers(tmp_path, family, config):
     assert_matches_transformers(tiny_checkpoint(tmp_path, family, **config))
+
+
+def test_no_architecture_goes_without_a_comparison():
+    """A new one needs a tiny shape in tests/tiny.py, or else a test of its own and a place here."""
+    shaped = {model_type for model_type, _ in _CONFIGS.values()}
+    assert {each.model_type for each in ARCHITECTURES.values()} - shaped == COMPARED_ELSEWHERE
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])

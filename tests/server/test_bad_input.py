@@ -51,7 +51,7 @@ def ids(value):
         ("/generate", params(stop_token_ids=[VOCAB_SIZE]), "stop_token_ids"),
         ("/generate", params(logit_bias={"-1": 1}), "logit_bias"),
         ("/generate", params(n=10**6), "n"),
-        ("/generate", {"text": ["a"] * 8} | params(n=128, regex="a" * 2**20), "n"),
+        ("/generate", ids([[5] * 30_000] * 36) | params(n=128), "n"),
         ("/generate", ids([5] * 2000) | params(n=128) | SCORED, "input_ids"),
         ("/generate", SCORED | {"token_ids_logprob": [VOCAB_SIZE]}, "token_ids_logprob"),
         ("/generate", params(top_k=1.5), "top_k"),

@@ -25,7 +25,7 @@ class Allowance:
             raise RequestError(f"prompts times n may be at most {MAX_SEQUENCES}", field="n")
         if self._bytes > MAX_SUBMITTED_BYTES:
             raise RequestError(
-                f"prompts, grammars and settings, times n, may take {MAX_SUBMITTED_BYTES >> 20} "
+                f"prompts and settings, times n, may take {MAX_SUBMITTED_BYTES >> 20} "
                 "MiB in one call: send fewer prompts, or lower n",
                 field="n",
             )
@@ -38,13 +38,11 @@ class Allowance:
 
 
 def _submitted_bytes(request: Request) -> int:
-    """About what the engine is sent. Each choice has its own copy of everything."""
+    """About what the engine is sent. Each choice has its own copy. Grammars have their own limit."""
     size = request.tokens.nbytes + sum(span.embeddings.nbytes for span in request.spans)
     size += 16 * len(request.sampling.logit_bias)
     if request.positions is not None:
         size += request.positions.nbytes
-    if request.grammar is not None:
-        size += len(request.grammar.source)
     if request.processor is not None:
         size += len(request.processor.params)
     return size
