@@ -38,7 +38,7 @@ class Allowance:
 
 
 def _submitted_bytes(request: Request) -> int:
-    """About what the engine is sent. Each choice has its own copy. Grammars have their own limit."""
+    """About what the engine is sent for each choice, but for a grammar, which has its own limit."""
     size = request.tokens.nbytes + sum(span.embeddings.nbytes for span in request.spans)
     size += 16 * len(request.sampling.logit_bias)
     if request.positions is not None:
