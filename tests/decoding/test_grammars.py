@@ -22,8 +22,8 @@ class Bench(Stepper):
         super().__init__(VOCAB_SIZE, rules, rows=16)
         self.grammars = self.rules[0]
 
-    def start(self, row, pattern, output=(), after="", key=None, **sampling):
-        grammar = Grammar(kind="regex", source=pattern, after=after)
+    def start(self, row, pattern, output=(), key=None, **sampling):
+        grammar = Grammar(kind="regex", source=pattern)
         asked = request(row if key is None else key, grammar=grammar, **sampling)
         while not self.grammars.acquire(asked):
             time.sleep(0.001)
@@ -87,25 +87,6 @@ def test_the_end_is_allowed_from_the_minimum_on(bench, ids):
     (z,) = ids("Z")
     bench.draft(0, [(0, z), (1, z)])
     assert allowed(bench.take({0: 3})) == [{z}, {z}, {z, END_ID}]
-
-
-def test_text_is_free_until_the_marker_and_no_token_runs_past_it(bench, tokenizer, ids):
-    bench.start(0, "Z", after="xxt")
-    for token in ids("Qxxx"):
-        step = bench.take({0: 1}, token)
-        assert step.tokens == [[token]]
-    t, z = ids("tZ")
-    bench.draft(0, [(0, t), (0, z)])
-    near, after, elsewhere = allowed(bench.take({0: 3}))
-    passing = {i for spelling, i in tokenizer.get_vocab().items() if spelling.startswith("t")} - {t}
-    assert passing
-    assert (near, after) == (elsewhere - passing, {z})
-    assert len(elsewhere) == VOCAB_SIZE
-
-
-def test_a_special_token_can_be_the_marker(bench, ids):
-    bench.start(0, "Z", after="<|im_start|>", output=[*ids("abc"), 1])
-    assert allowed(bench.take({0: 1})) == [set(ids("Z"))]
 
 
 def test_a_request_resumes_from_its_arrival_whatever_was_in_flight(bench, ids):

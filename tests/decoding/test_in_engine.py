@@ -187,19 +187,6 @@ def test_a_jump_is_cut_at_the_length_limit(engine):
     assert (text, answer.finish.reason) == ("Z" * 9, "length")
 
 
-def test_text_before_the_marker_is_what_it_would_be_without_a_grammar(engine):
-    free, _ = engine.reply(None, 40)
-    spellings = [engine.tokenizer.decode([token]) for token in free.tokens]
-    last = next(
-        i
-        for i in range(3, 40)
-        if spellings[i].isascii() and spellings[i] not in "".join(spellings[:i])
-    )
-    answer, _ = engine.reply(Grammar(kind="regex", source="ZZ", after=spellings[last]), last + 4)
-    ending = [*engine.tokenizer.encode("ZZ").ids, END_ID]
-    assert answer.tokens == free.tokens[: last + 1] + ending
-
-
 def test_compact_json_has_no_spaces(tiny_model, engine):
     with Harness(str(tiny_model), constrained_json_disable_any_whitespace=True) as harness:
         _, text = Engine(harness, engine.tokenizer).reply(JSON, **ENDING)

@@ -13,6 +13,7 @@ from tokenizers import AddedToken
 
 from headrace.core.errors import RequestError
 from headrace.core.request import Grammar
+from headrace.decoding.grammar.dialects import Dialects
 from headrace.text.parsers import Parsers, Tokens
 from tests.parsers.examples import (
     EXAMPLE_IDS,
@@ -58,7 +59,7 @@ class Bytes:
         return tokens
 
     def matcher(self, grammar):
-        matcher = LLMatcher(self.trie, LLMatcher.grammar_from_lark(grammar.source), log_level=0)
+        matcher = LLMatcher(self.trie, Dialects({}, compact=False).translate(grammar), log_level=0)
         assert not matcher.is_error(), matcher.get_error()
         return matcher
 
@@ -226,13 +227,42 @@ def test_a_response_format_applies_after_reasoning_and_beside_tools(spelling):
     assert not accepts(grammar, lead + "a/c")
 
 
-def test_other_constraints_wait_for_the_end_marker():
+TAG = {"structures": [{"begin": "<f>", "schema": {"enum": [7]}, "end": "}"}], "triggers": ["<f"]}
+
+
+@every_spelling
+@pytest.mark.parametrize(
+    ("kind", "source", "good", "bad"),
+    [
+        ("ebnf", 'root ::= "(" root ")" | "%json }" [0-9]+', "((%json }12))", "free"),
+        ("structural_tag", json.dumps(TAG), "So <f>7} it is", "So <f>8}"),
+    ],
+)
+def test_other_constraints_hold_whether_or_not_the_model_reasons(spelling, kind, source, good, bad):
+    accepts, answer = tokenizer(spelling).accepts, Grammar(kind=kind, source=source)
+    final = "<|channel|>final<|message|>"
+    for parsers, prompt, leads in [
+        (("qwen", "qwen3"), "", ["", "<think>a <f>8</think>\n\n"]),
+        (("qwen", "qwen3"), "<think>", ["a</think>"]),
+        (
+            ("gpt-oss", None),
+            "",
+            [final, f"<|channel|>analysis<|message|>a<|end|><|start|>assistant{final}"],
+        ),
+    ]:
+        for budget in (None, 20):
+            turn = turn_of(parsers[0], spelling, parsers[1], prompt)
+            grammar = turn.grammar(answer, budget)
+            for lead in leads:
+                assert accepts(grammar, lead + good) and turn.parse(lead + good).content == good
+                assert not accepts(grammar, lead + bad)
+    assert not accepts(turn_of(None, spelling, "qwen3", "<think>").grammar(answer), "unfinished")
+
+
+def test_a_turn_adds_to_a_constraint_only_what_it_must():
     ebnf = Grammar(kind="ebnf", source='root ::= "a"')
-    assert turn_of(None, "text", "qwen3").grammar(ebnf).after == "</think>"
-    assert turn_of(None, "text", "qwen3", "</think>").grammar(ebnf) == ebnf
+    assert turn_of("qwen", "text", "qwen3", "</think>").grammar(ebnf) == ebnf
     assert turn_of(None, "text", "qwen3").grammar() is None
-    with pytest.raises(RequestError, match="budget"):
-        turn_of(None, "text", "qwen3").grammar(ebnf, 10)
     with pytest.raises(RequestError, match="output constraint"):
         turn_of("qwen", tool_choice="required").grammar(ebnf)
 

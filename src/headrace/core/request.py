@@ -41,7 +41,6 @@ class Grammar(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     kind: Literal["json_schema", "regex", "ebnf", "structural_tag", "lark"]
     source: str
-    after: str = ""  # text is free until this marker has been generated, as when reasoning ends
 
 
 class Processor(Struct, frozen=True):

@@ -141,7 +141,7 @@ class Conversations:
     def _grammar(self, turn: Turn, answer: Grammar | None, budget: int | None) -> Grammar | None:
         if self._args.grammar_backend != "none":
             return turn.grammar(answer, budget)
-        budgeted = budget is not None and turn.answer_after
+        budgeted = budget is not None and turn.may_reason
         if turn.required or budgeted or any(tool.strict for tool in turn.tools.values()):
             raise RequestError(
                 "a required or named tool_choice, a strict tool and a thinking budget need a "

@@ -18,7 +18,6 @@ from llguidance import LLMatcher, LLParserLimits
 from headrace.core.errors import RequestError
 from headrace.core.request import Grammar
 from headrace.decoding.grammar.dialects import Dialects
-from headrace.decoding.grammar.marker import Marker
 from headrace.decoding.grammar.numbers import DigitLimit
 from headrace.decoding.grammar.trial import Trial
 from headrace.decoding.grammar.vocabulary import Vocabulary
@@ -41,7 +40,6 @@ def error_of(matcher: LLMatcher) -> str:
 class Compiled:
     vocabulary: Vocabulary
     matcher: LLMatcher  # at its start, and only ever copied
-    marker: Marker | None
     digit_limit: DigitLimit | None
 
 
@@ -82,7 +80,6 @@ class Compiler:
         self._timeout_s = timeout_s
         self._loading = threading.Lock()
         self._loaded: tuple[Vocabulary, Dialects] | None = None
-        self._marker = lru_cache(16)(Marker)
         self._digit_limit = lru_cache(2)(DigitLimit)
         self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="grammar")
         # A grammar is compiled twice, so its trial gets half of the time.
@@ -137,8 +134,7 @@ class Compiler:
             probe.rollback(1)
         if probe.is_error():
             raise ValueError(error_of(probe))
-        marker = self._marker(vocabulary, grammar.after) if grammar.after else None
         digit_limit = None
         if grammar.kind == "json_schema":
             digit_limit = self._digit_limit(vocabulary, '"exclusiveM' in grammar.source)
-        return Compiled(vocabulary, matcher, marker, digit_limit)
+        return Compiled(vocabulary, matcher, digit_limit)

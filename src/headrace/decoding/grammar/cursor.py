@@ -15,7 +15,7 @@ def _discourage(mask: Ints, unwanted: Ints) -> None:
 
 
 class Cursor:
-    """Output is free text up to the marker, then what the matcher took, then end tokens."""
+    """Output is what the matcher took, then end tokens."""
 
     def __init__(self, compiled: Compiled, request: Request) -> None:
         vocabulary = compiled.vocabulary
@@ -25,17 +25,11 @@ class Cursor:
         self._ends_mask = vocabulary.mask_of(self._ends)
         self._may_end = divmod(vocabulary.size, 32)
         self._least_tokens = request.sampling.min_new_tokens
-        self._marker = compiled.marker
         self._digit_limit = compiled.digit_limit
         self.compiled = compiled
         self.matcher = compiled.matcher.deep_copy()
         self.tokens: list[int] = []
-        self._progress = [0]  # through the marker: at the start, and after each free token
         self._ended = 0  # tokens since the first end token, itself included
-
-    @property
-    def _free(self) -> bool:
-        return self._marker is not None and self._progress[-1] < self._marker.length
 
     @property
     def failure(self) -> str | None:
@@ -44,11 +38,7 @@ class Cursor:
     def push(self, token: int) -> None:
         """Take a token that the mask allowed, or the -1 of a row that is failing."""
         self.tokens.append(token)
-        if self._ended or token < 0:
-            self._ended += 1
-        elif self._marker is not None and self._free:
-            self._progress.append(self._marker.advance(self._progress[-1], token))
-        elif token in self._ends:
+        if self._ended or token < 0 or token in self._ends:
             self._ended += 1
         else:
             self.matcher.consume_token(token)
@@ -56,8 +46,6 @@ class Cursor:
     def pop(self) -> None:
         if self._ended:
             self._ended -= 1
-        elif len(self.tokens) < len(self._progress):
-            self._progress.pop()
         else:
             self.matcher.rollback(1)
         self.tokens.pop()
@@ -73,7 +61,7 @@ class Cursor:
 
     def forced(self) -> list[int]:
         """The tokens that must come next."""
-        return [] if self._ended or self._free else self.matcher.compute_ff_tokens()
+        return [] if self._ended else self.matcher.compute_ff_tokens()
 
     def fill(
         self, masks: Ints, root: int, children: Sequence[list[tuple[int, int]]], node: int = 0
@@ -86,8 +74,6 @@ class Cursor:
         mask = masks[root + node]
         if self._ended:
             mask[:] = self._ends_mask
-        elif self._marker is not None and self._free:
-            mask[:] = self._marker.masks[self._progress[-1]]
         else:
             yield root + node
             word, bit = self._may_end
@@ -95,8 +81,7 @@ class Cursor:
                 mask[word] &= (1 << bit) - 1
                 mask |= self._ends_mask
             if self._digit_limit is not None:
-                start = len(self._progress) - 1
-                for unwanted in self._digit_limit.unwanted(self.matcher, self.tokens, start):
+                for unwanted in self._digit_limit.unwanted(self.matcher, self.tokens):
                     _discourage(mask, unwanted)
         if len(self.tokens) < self._least_tokens:
             _discourage(mask, self._ends_mask)

@@ -15,8 +15,11 @@ from headrace.core.request import Grammar
 from headrace.decoding.grammar.gbnf import read_gbnf
 from headrace.decoding.grammar.lexemes import lark_from_rules
 
-# In Lark: a string, a comment, a regular expression, or the start of an embedded schema.
-_LARK_WORD = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?://|#).*|/(?:[^/\\]|\\.)+/|(?P<schema>%json\s*)')
+# In Lark: a string, a comment, a regular expression, or the start of an embedded grammar. Beside
+# llguidance's `%json`, ours may have `%ebnf` or `%structural_tag` before a quoted source.
+_LARK_WORD = re.compile(
+    r'"(?:[^"\\\n]|\\.)*"|(?://|#).*|/(?:[^/\\]|\\.)+/|%(?P<kind>json|ebnf|structural_tag)\s*'
+)
 
 
 class _Structure(msgspec.Struct):
@@ -46,18 +49,18 @@ class Dialects:
 
     def translate(self, grammar: Grammar) -> str:
         source = grammar.source
-        match grammar.kind:
-            case "json_schema":
-                return LLMatcher.grammar_from_json_schema(self._schema(msgspec.json.decode(source)))
-            case "regex":
-                return LLMatcher.grammar_from_regex(source)
-            case "ebnf":
-                lark = lark_from_rules(read_gbnf(source))
-            case "structural_tag":
-                lark = self._tags(msgspec.json.decode(source, type=_StructuralTag))
-            case "lark":
-                lark = self._restyle_schemas(source)
-        return LLMatcher.grammar_from_lark(lark)
+        if grammar.kind == "json_schema":
+            return LLMatcher.grammar_from_json_schema(self._schema(msgspec.json.decode(source)))
+        if grammar.kind == "regex":
+            return LLMatcher.grammar_from_regex(source)
+        return LLMatcher.grammar_from_lark(self._lark(grammar.kind, source))
+
+    def _lark(self, kind: str, source: str) -> str:
+        if kind == "ebnf":
+            return lark_from_rules(read_gbnf(source))
+        if kind == "structural_tag":
+            return self._tags(msgspec.json.decode(source, type=_StructuralTag))
+        return self._with_embedded(source)
 
     def _schema(self, schema: Any) -> str:
         if isinstance(schema, bool):
@@ -67,14 +70,19 @@ class Dialects:
         # This replaces a client's own x-guidance, which could have keywords silently ignored.
         return json.dumps(schema | {"x-guidance": self._json_style})
 
-    def _restyle_schemas(self, lark: str) -> str:
+    def _with_embedded(self, lark: str) -> str:
         parts, done = [], 0
         while word := _LARK_WORD.search(lark, done):
-            parts.append(lark[done : word.end()])
-            done = word.end()
-            if word["schema"]:
-                schema, done = json.JSONDecoder().raw_decode(lark, done)
-                parts.append(self._schema(schema))
+            if not (kind := word["kind"]):
+                parts.append(lark[done : word.end()])
+                done = word.end()
+                continue
+            parts.append(lark[done : word.start()])
+            given, done = json.JSONDecoder().raw_decode(lark, word.end())
+            if kind == "json":
+                parts.append(f"%json {self._schema(given)}")
+            else:
+                parts.append(f"%lark {{\n{self._lark(kind, given)}\n}}")
         return "".join(parts) + lark[done:]
 
     def _literal(self, text: str) -> str:

@@ -41,12 +41,12 @@ class DigitLimit:
             for room in range(min(max(leading.values(), default=0), _MOST_DIGITS - 1))
         ]
 
-    def unwanted(self, matcher: LLMatcher, tokens: Sequence[int], start: int) -> list[Ints]:
-        """Masks of tokens to avoid after the JSON `tokens[start:]`, the most pressing first."""
-        room = self._room(tokens, start)
+    def unwanted(self, matcher: LLMatcher, tokens: Sequence[int]) -> list[Ints]:
+        """Masks of tokens to avoid after the JSON `tokens`, the most pressing first."""
+        room = self._room(tokens)
         if not self._beyond or room > len(self._beyond):
             return []
-        text = b"".join(self._pieces[token] for token in tokens[start:])
+        text = b"".join(self._pieces[token] for token in tokens)
         if b'"' in _STRING.sub(b"", text):
             return [self._beyond[0]] if room <= 0 and _SECONDS.search(text) else []
         if room > 1:
@@ -61,9 +61,9 @@ class DigitLimit:
         not_final = self._beyond[0] & ~self._mask_of(final)
         return [not_final] if room == 1 else [not_final, self._beyond[0]]
 
-    def _room(self, tokens: Sequence[int], start: int) -> int:
+    def _room(self, tokens: Sequence[int]) -> int:
         number = b""
-        for index in range(len(tokens) - 1, max(start, len(tokens) - 2 * _MOST_DIGITS) - 1, -1):
+        for index in range(len(tokens) - 1, max(0, len(tokens) - 2 * _MOST_DIGITS) - 1, -1):
             piece = self._pieces[tokens[index]]
             other = piece.rstrip(_DIGITS + b".")
             number = piece[len(other) :] + number

@@ -20,6 +20,7 @@ from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from headrace import gguf
 from headrace.core.arrays import Ints
+from headrace.core.media import language_fields
 from headrace.core.mirror import local_folder
 
 _END_TOKEN_FILES = ("config.json", "generation_config.json", "tokenizer_config.json")
@@ -137,9 +138,9 @@ def _end_tokens(folder: Path, tokenizer: Tokenizer) -> tuple[int, ...]:
     found = set()
     for path in filter(Path.exists, (folder / name for name in _END_TOKEN_FILES)):
         config = json.loads(path.read_bytes())
-        ids, name = config.get("eos_token_id"), config.get("eos_token")
-        found.update(ids if isinstance(ids, list) else [ids])
-        if name:
+        for ids in (each.get("eos_token_id") for each in (config, language_fields(config))):
+            found.update(ids if isinstance(ids, list) else [ids])
+        if name := config.get("eos_token"):
             found.add(tokenizer.token_to_id(name["content"] if isinstance(name, dict) else name))
     return tuple(sorted({int(token) for token in found if token is not None}))
 

@@ -20,7 +20,7 @@ from headrace.text.parsers.formats import (
     ToolFormat,
 )
 from headrace.text.parsers.grammars import CallRules, after_block, channel_text, on_channels
-from headrace.text.parsers.lark import ANY_TEXT, Lark, Tokens
+from headrace.text.parsers.lark import ANY_TEXT, Lark, Tokens, quoted
 from headrace.text.parsers.reader import Cut, Reader, Step
 from headrace.text.parsers.thoughts import read_block, read_channels
 from headrace.text.parsers.tools import Tool
@@ -44,14 +44,13 @@ class Turn(Struct, frozen=True, kw_only=True):
     separate_reasoning: bool
 
     @property
-    def answer_after(self) -> str:
-        """The marker that ends the reasoning, as `Grammar.after` takes it; "" if there is none."""
-        return "" if self.thinking is Thinking.OFF else self.reasoning_format.closing
+    def may_reason(self) -> bool:
+        return self.thinking is not Thinking.OFF
 
     @property
     def has_markup(self) -> bool:
         """Whether there may be markers in the output even without a call."""
-        return self.thinking is not Thinking.OFF or self.reasoning_format is CHANNEL_REASONING
+        return self.may_reason or self.reasoning_format is CHANNEL_REASONING
 
     @property
     def markers(self) -> frozenset[str]:
@@ -89,20 +88,18 @@ class Turn(Struct, frozen=True, kw_only=True):
             raise RequestError(problem, field="tool_choice")
         if self.thinking is Thinking.OFF:
             budget_tokens = None
-        if not self.tools and budget_tokens is None and not (answer and self.answer_after):
+        # Other kinds could not be told from a call, and a structural tag describes its own.
+        tools = self.tools if not answer or answer.kind in ("json_schema", "regex") else {}
+        if not tools and budget_tokens is None and not (answer and self.may_reason):
             return answer
-        if answer and answer.kind not in ("json_schema", "regex"):
-            if budget_tokens is not None:
-                raise RequestError(f"a thinking budget cannot be combined with {answer.kind}")
-            return msgspec.structs.replace(answer, after=self.answer_after)
 
         lark = Lark(self.tokens)
         content = _embedded(lark, answer) if answer else None
         if self.reasoning_format is CHANNEL_REASONING:
             content = None if self.required else content or channel_text(lark)
-            start = on_channels(lark, self.tools.values(), self.thinking, budget_tokens, content)
+            start = on_channels(lark, tools.values(), self.thinking, budget_tokens, content)
         else:
-            rest = self._calls_or(lark, content)
+            rest = self._calls_or(lark, content) if tools else content or ANY_TEXT
             start = after_block(lark, self.reasoning_format, self.thinking, budget_tokens, rest)
         return Grammar(kind="lark", source=lark.source(start))
 
@@ -110,7 +107,7 @@ class Turn(Struct, frozen=True, kw_only=True):
         layouts = self.tool_format.layouts
         if content:  # a bare JSON call could not be told from a JSON answer
             layouts = tuple(x for x in layouts if x.trigger or type(x.arguments) is not Envelope)
-        if not (self.tools and layouts):
+        if not layouts:
             return content or ANY_TEXT
         calls = CallRules(lark, layouts, self.tools.values(), self.parallel)
         if content:
@@ -121,6 +118,8 @@ class Turn(Struct, frozen=True, kw_only=True):
 def _embedded(lark: Lark, answer: Grammar) -> str:
     if answer.kind == "regex":
         return lark.terminal(f"/{regex_to_lark(answer.source, '')}/") if answer.source else '""'
+    if answer.kind != "json_schema":
+        return lark.rule(f"%{answer.kind} {quoted(answer.source)}")
     try:
         schema = msgspec.json.decode(answer.source, type=dict[str, Any] | bool)
     except (msgspec.DecodeError, RecursionError) as error:
