@@ -83,6 +83,13 @@ def test_reasoning_can_come_in_one_chunk(stage, ending):
     assert deltas[1] == {"reasoning_content": "Let me see."}
 
 
+def test_a_requests_own_template_is_never_rendered(stage):
+    stage.call(CHAT, {"messages": saying("a")})
+    usual = stage.last_prompt()
+    stage.call(CHAT, {"messages": saying("a"), "chat_template": "{{ 'own' }}"})
+    assert stage.last_prompt() == usual
+
+
 def test_a_raw_prompts_reasoning_is_counted_but_not_parsed(stage):
     reply = stage.call("/v1/completions", {"prompt": cued("a</think>b") + "<think>\n"}).json
     assert reply["choices"][0]["text"] == "a</think>b"

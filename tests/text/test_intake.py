@@ -3,14 +3,17 @@
 import json
 import math
 import shutil
+from contextlib import suppress
+from itertools import product
 
 import pytest
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, dynamic_module_utils
 
 from headrace.core.errors import LaunchError, RequestError
 from headrace.core.messages import Ready
 from headrace.core.options import ServerArgs
+from headrace.text import deadline
 from headrace.text.chat import Chat, ChatTemplate
 from headrace.text.intake import Intake, Job
 from headrace.text.tokenizer import Tokenizer
@@ -103,6 +106,48 @@ def test_tools_keep_their_order_and_characters(door):
 def test_a_templates_refusal_is_the_requests_error(door, template, words):
     with pytest.raises(RequestError, match=words):
         door(template).text(messages=[USER])
+
+
+@pytest.mark.parametrize(
+    "endless",
+    [
+        "{% for a in range(10**5) %}{% for b in range(10**5) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ n and f(n - 1) + f(n - 1) or '' }}{% endmacro %}{{ f(60) }}",
+    ],
+)
+def test_a_template_that_would_run_for_ever_fails_its_request(door, monkeypatch, endless):
+    accept = door("{% if long %}" + endless + "{% endif %}" + PLAIN)
+    with monkeypatch.context() as patch, pytest.raises(RequestError, match="ran for more than"):
+        patch.setattr(deadline, "_RENDER_S", 0.01)
+        accept.text(messages=[USER], variables={"long": True, deadline.VARIABLE: False})
+    assert accept.text(messages=[USER]) == "user:Hi;"
+
+
+def test_the_deadline_changes_no_whitespace_and_no_line_number(door, tmp_path):
+    template = "{# {% for #} a\n\n{%- raw %} {% for %}\n {%- endraw %}{{ '{% for %}' }}\n"
+    for left, right in product(["", "-", "+"], repeat=2):
+        template += f" \n  {{%{left} for m in messages {right}%}}\n\n  b\n {{% endfor %}}\n"
+    accept, chat = door(template), {"add_generation_prompt": True, "tokenize": False}
+    assert accept.text(messages=[USER]) == accept.reference.apply_chat_template([USER], **chat)
+    (path := tmp_path / "broken.jinja").write_text(template + "{% if %}")
+    with pytest.raises(LaunchError, match=f"line {len(template.splitlines()) + 1}:"):
+        door(chat_template=path)
+
+
+def test_a_tokenizers_own_code_runs_only_when_trusted(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    model, ran = shutil.copytree(tiny_model, tmp_path / "model"), tmp_path / "ran"
+    (model / "mill.py").write_text(
+        f"from transformers import PreTrainedTokenizerFast\nopen({str(ran)!r}, 'w').close()\n"
+        "class Mill(PreTrainedTokenizerFast): pass\n"
+    )
+    own = {"tokenizer_class": "Mill", "auto_map": {"AutoTokenizer": [None, "mill.Mill"]}}
+    path = model / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | own))
+    for trusted in (False, True):
+        with suppress(LaunchError):
+            Tokenizer.load(ServerArgs(model, trust_remote_code=trusted))
+        assert ran.exists() == trusted
 
 
 def test_variables_and_continuing(door):

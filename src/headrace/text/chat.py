@@ -15,6 +15,7 @@ from headrace.core.errors import LaunchError, RequestError
 from headrace.core.media import KINDS, family_of
 from headrace.core.options import ServerArgs
 from headrace.core.request import Kind
+from headrace.text.deadline import VARIABLE, Deadline, with_deadline
 from headrace.text.marks import as_parts, marked
 from headrace.text.parsers import Parsers, Tokens
 from headrace.text.parsers.detect import detect_tool_parser
@@ -131,11 +132,11 @@ class ChatTemplate:
         return self._reference.apply_chat_template(
             messages,
             tools=tools,
-            chat_template=self._chosen,
+            chat_template=with_deadline(self._reference.get_chat_template(self._chosen, tools)),
             add_generation_prompt=not resume,
             continue_final_message=resume,
             tokenize=False,
-            **variables,
+            **variables | {VARIABLE: Deadline()},
         )
 
     def _shaped(self, messages: list[dict[str, Any]], *, has_media: bool) -> list[dict[str, Any]]:
