@@ -15,18 +15,21 @@ from headrace.core.errors import LaunchError
 from headrace.stores.folder import Folder
 from headrace.tiers import fetching, storage
 from tests.drafting.drafts import blurred_copy
-from tests.harness import Harness
+from tests.harness import Answer, Harness, random_prompts
+from tests.media.inline import Inline
+from tests.media.tiny_media import part, picture, saved, tiny_seer
 from tests.server.running import eventually
 from tests.tiers.engines import (
     PROMPTS,
     WHOLE_PAGES,
     assert_plain,
     cached,
+    evict,
     free_port,
     jobs,
     tiered,
 )
-from tests.tiny import tiny_checkpoint
+from tests.tiny import reference_logprobs, tiny_checkpoint
 
 PATIENT = {"hicache_storage_prefetch_policy": "wait_complete"}
 
@@ -101,6 +104,46 @@ def test_after_an_update_no_tier_has_the_old_pages_nor_gives_others_the_new(tiny
         answers = engine.run(jobs())
     assert cached(answers)[:3] == [*WHOLE_PAGES[:2], 0]
     assert_plain(tiny_model, answers)
+
+
+@pytest.mark.parametrize("mode", ["retract", "in_place"])
+def test_requests_that_wait_for_a_tier_during_an_update_get_no_old_page(tiny_model, tmp_path, mode):
+    updated, prompts = blurred_copy(tiny_model, tmp_path / "updated"), random_prompts([100] * 6)
+    with on_folder(tiny_model, tmp_path) as engine:
+        engine.generate(prompts, 1)
+        evict(engine)
+        asked = jobs(prompts)
+        answers = {job.key: Answer() for job in asked}
+        for job in asked:
+            engine.scheduler.add(job)
+        engine.step(answers)
+        engine.control("pause", mode=mode)
+        engine.step(answers)
+        waiting = [(p, a) for p, a in zip(prompts, answers.values(), strict=True) if not a.tokens]
+        engine.load(updated)
+        engine.control("continue")
+        engine.finish(answers)
+    assert waiting
+    for prompt, answer in waiting:
+        wanted = reference_logprobs(updated, prompt)[-1].max()
+        assert answer.scores.logprobs[0] == pytest.approx(wanted, abs=2e-4)
+
+
+@pytest.mark.slow
+def test_a_stored_image_is_a_miss_once_the_processor_has_other_settings(tmp_path):
+    _, processor = tiny_seer(model := tmp_path / "model", "qwen3_vl")
+    options = {"enable_hicache": True, "hicache_storage_backend": "file", "page_size": 4}
+    options |= {"hicache_storage_dir": tmp_path} | PATIENT
+
+    def ask():
+        with Inline(model, **options) as engine:
+            asked = engine.request([part("image", saved(picture(1)))])
+            return engine.run([asked])[0].cached_tokens - asked.media[0].places[0]
+
+    assert ask() <= 0 < ask()
+    processor.image_processor.image_mean = [0.1] * 3
+    processor.save_pretrained(model)
+    assert ask() <= 0
 
 
 def flipped(data, at):

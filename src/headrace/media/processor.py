@@ -5,6 +5,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from msgspec.structs import replace
 from PIL import Image
 from torch import Tensor
 from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
@@ -32,11 +33,13 @@ class Processor:
         self._family = family = FAMILIES[fields["model_type"]]
         self._options = args.mm_process_config or {}
         self._original = original_of(fields)
+        self._settings = b""  # beyond config.json, which a store's identity covers
         if self._original is not None:
             self.greeting = Greeting(self._original.placeholders, "")
             return
         self._config = AutoConfig.from_pretrained(path, **hub_options(args))
         self._reference = reference = AutoProcessor.from_pretrained(path, **hub_options(args))
+        self._settings = hashlib.sha256(reference.to_json_string().encode()).digest()
         kinds = () if family.transcribes else family.kinds
         preamble = ""
         if getattr(reference, "use_default_system_prompt", False):
@@ -47,6 +50,7 @@ class Processor:
 
     def process(self, task: Task) -> list[Item]:
         """Write the encoder's inputs to the task's file, each under its item's digest."""
+        task = replace(task, digest=hashlib.sha256(task.digest + self._settings).digest())
         if self._family.transcribes:
             made = self._clips(task)
         elif self._original is not None:
