@@ -72,7 +72,7 @@ def main():
     streams, vocab_size, steps = args.streams, tokenizer.get_vocab_size(), 300
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     ops = choose_ops(device, torch.float32, deterministic=False)
-    capacity = Capacity((), (), 16, streams, 4096, vocab_size, 256, 256, WIDTH)
+    capacity = Capacity((), (), 16, streams, 4096, vocab_size, 256, 256, max_width=WIDTH)
     zeros, drafts = ops.zeros((streams,), torch.int32), ops.zeros((streams, WIDTH), torch.int32)
     state = RowState(zeros, drafts, drafts.long())
     grammars = Grammars(ops, capacity, state, tokenizer_path=folder)

@@ -40,7 +40,8 @@ class Step:
 class Stepper:
     def __init__(self, vocab_size, rules=lambda *_: (), rows=8, width=8):
         self.ops = Ops(DEVICE, torch.float32, deterministic=True)
-        capacity = Capacity((), (), 16, rows, 1024, vocab_size, 256, 256, width, rows * width)
+        trees = {"max_width": width, "max_nodes": rows * width}
+        capacity = Capacity((), (), 16, rows, 1024, vocab_size, 256, 256, **trees)
         chain = ints([[(2 << node) - 1 for node in range(width)]] * rows, torch.int64)
         self.state = RowState(ints([0] * rows), ints([[0] * width] * rows), chain)
         self.rules = rules(self.ops, capacity, self.state)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import time
 from dataclasses import dataclass
 
@@ -13,9 +14,14 @@ from scipy.special import log_softmax
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
+from headrace.core.options import ServerArgs
 from headrace.core.request import Grammar, Scoring
 from tests.decoding.test_sampler import PENALTIES, penalized
+from headrace.text import tokenizer as text_side
+from headrace.text.chat import ChatTemplate
+from headrace.text.intake import Intake, Job
 from tests.harness import Harness, random_prompts, request
+from tests.models.driver import edit_config
 from tests.tiny import END_ID
 
 SCHEMA = {
@@ -185,6 +191,24 @@ def test_ignoring_the_end_repeats_it(engine):
 def test_a_jump_is_cut_at_the_length_limit(engine):
     answer, text = engine.reply(Grammar(kind="regex", source="Z{50}"), 9, **ENDING)
     assert (text, answer.finish.reason) == ("Z" * 9, "length")
+
+
+def test_every_end_token_stops_waits_for_the_minimum_and_ends_a_grammar(tiny_model, tmp_path):
+    """They are letters here, which the grammar would otherwise take for text."""
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    a, b = map(Tokenizer.from_file(str(model / "tokenizer.json")).token_to_id, "AB")
+    edit_config(model, text_config={"eos_token_id": a})
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [END_ID, b]}))
+    args = ServerArgs(model)
+    tokenizer = text_side.Tokenizer.load(args)
+    with Harness(model) as harness:
+        intake = Intake(args, tokenizer, ChatTemplate(tokenizer, args), harness.assembly.ready)
+        for end in (a, b, END_ID):
+            for length, asked in (0, {}), (3, {"min_new_tokens": 3}), (2, {"regex": "[A-D]{2}"}):
+                params = {"logit_bias": {end: 100}} | asked
+                [order] = intake.accept(Job(prompt=[5], field="", params=params, rid=""))
+                [answer] = harness.run([order.request])
+                assert (answer.tokens[length:], answer.finish.reason) == ([end], "stop")
 
 
 def test_compact_json_has_no_spaces(tiny_model, engine):

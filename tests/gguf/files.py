@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 
 import gguf
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
@@ -47,12 +48,23 @@ def write_gguf(folder, path, types=lambda name: "F32", tensors=(), metadata=(), 
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for key, tensor in (_tensors(folder, config, name) | dict(tensors)).items():
         kind = gguf.GGMLQuantizationType[types(key) if tensor.ndim > 1 else "F32"]
-        writer.add_tensor(key, gguf.quantize(tensor.numpy(), kind), raw_dtype=kind)
+        writer.add_tensor(key, _blocks(tensor.numpy(), kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def _blocks(values, kind):
+    """The package cannot round to these two types, so they get random codes under small scales."""
+    scales = {"Q4_K": slice(0, 4), "Q6_K": slice(-2, None)}.get(kind.name)
+    if scales is None:
+        return gguf.quantize(values, kind)
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(0).integers(0, 256, (values.size // weights, size), np.uint8)
+    blocks[:, scales].view(np.float16)[:] = 2**-14
+    return blocks.reshape(len(values), -1)
 
 
 def _vocabulary(folder, config):

@@ -110,6 +110,17 @@ def test_types_that_share_a_matrix_stay_packed(llama, tmp_path):
     assert_close(logprobs(model), logprobs(load(decoded_copy(path, tmp_path / "b.gguf"))))
 
 
+def test_q4_k_beside_q6_k_and_no_output_tensor(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256}
+    folder = tiny_checkpoint(tmp_path, tie_word_embeddings=True, **sizes)
+    finer = ("attn_v", "ffn_down", "token_embd")
+    path = write_gguf(
+        folder, tmp_path / "a.gguf", lambda x: "Q6_K" if x.split(".")[-2] in finer else "Q4_K"
+    )
+    assert "output.weight" not in open_gguf(str(path)).tensors
+    assert_close(logprobs(load(path)), logprobs(load(decoded_copy(path, tmp_path / "b.gguf"))))
+
+
 @pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp's llama-quantize")
 @pytest.mark.parametrize("mix", ["Q8_0", "Q4_0", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "IQ4_XS"])
 def test_files_of_llama_cpp_match_their_decoded_weights(tmp_path, mix):

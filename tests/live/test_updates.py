@@ -14,9 +14,11 @@ import torch
 from headrace.core import updates
 from headrace.core.errors import RequestError
 from headrace.layers.weights import Weight
+from tests.drafting.drafts import speculating
 from tests.gguf.files import write_gguf
 from tests.harness import Answer, random_prompts, request
 from tests.live.tending import Tended, tensors_of
+from tests.lora.adapters import Tuned, adapted
 from tests.tiny import is_greedy, tiny_checkpoint
 
 [PROMPT] = random_prompts([40])
@@ -274,6 +276,26 @@ def test_released_memory_is_refused_until_it_is_resumed_and_filled(engine, tiny_
     assert engine.generate([PROMPT])[0].finish.message.endswith(f"first: {QUERIES}")
     engine.send(last)
     assert serves(engine, tiny_model)
+
+
+@pytest.mark.parametrize("feature", ["adapter", "drafter", "rounded"])
+def test_other_features_answer_as_before_after_a_release(tiny_model, tmp_path, feature):
+    options = {
+        "adapter": lambda: {"lora_paths": Tuned(tiny_model, tmp_path, own={"r": 4}).paths},
+        "drafter": lambda: speculating("STANDALONE", tiny_model),
+        "rounded": lambda: {"quantization": "int4", "kv_cache_dtype": "fp8_e4m3"},
+    }[feature]()
+    with Tended(tiny_model, enable_memory_saver=True, **options) as engine:
+
+        def ask():
+            [answer] = engine.run([adapted(engine, "own" * (feature == "adapter") or None, PROMPT)])
+            return answer.tokens, answer.scores.logprobs.tolist(), answer.finish.decode_steps
+
+        before = ask()
+        engine.tend(updates.ReleaseMemory())
+        engine.tend(updates.ResumeMemory())
+        engine.load(tiny_model)
+        assert ask() == before
 
 
 def test_a_backup_needs_no_update_and_a_release_needs_its_flag(tiny_model):

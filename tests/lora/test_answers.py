@@ -7,12 +7,12 @@ import torch
 
 from headrace.core.request import Grammar
 from headrace.kernels.reference import Ops
-from tests.drafting.drafts import speculating
+from tests.drafting.drafts import head_tensors, save_head, speculating
 from tests.harness import Harness, random_prompts
 from tests.lora.adapters import Tuned, adapted
 from tests.quantization.writers import convert, gptq
 from tests.ranks.teams import PP, TP, team
-from tests.tiny import END_ID, tiny_checkpoint
+from tests.tiny import END_ID, VOCAB_SIZE, tiny_checkpoint
 
 PROMPTS = random_prompts([1, 9, 17, 40]) + random_prompts([2, 5, 20, 7], shared=33, seed=1)
 FORM = {"grammar": Grammar(kind="regex", source="[a-z]{3} QUICK JUMPING FOX [0-9]{9}")}
@@ -51,8 +51,10 @@ def test_requests_wait_for_slots_and_evicted_adapters_are_read_again(tuned, slot
             check_mixture(engine, tuned, steps_between)
 
 
-def test_drafts_and_grammars(tuned):
-    options = speculating("STANDALONE", tuned.base, (3, 2, 6))
+@pytest.mark.parametrize("algorithm", ["STANDALONE", "EAGLE"])
+def test_drafts_and_grammars(tuned, tmp_path, algorithm):
+    head = save_head(tmp_path, head_tensors("EAGLE", VOCAB_SIZE), VOCAB_SIZE)
+    options = speculating(algorithm, head if algorithm == "EAGLE" else tuned.base, (3, 2, 6))
     with Harness(tuned.base, depth=2, lora_paths=tuned.paths, **options) as engine:
         answers = check_mixture(engine, tuned, 1, grammars=True)
     assert all(answer.finish.drafted_tokens for answer in answers)

@@ -11,7 +11,7 @@ from headrace.core.media import FAMILIES
 from headrace.core.options import ServerArgs
 from headrace.engine.adapter_names import AdapterNames
 from headrace.engine.peers import Peers
-from tests.drafting.drafts import speculating
+from tests.drafting.drafts import head_tensors, save_head, speculating
 from tests.harness import Harness
 from tests.media.inline import Inline
 from tests.media.older import IS_OLDER
@@ -31,6 +31,7 @@ from tests.media.tiny_media import (
 )
 from tests.models.driver import edit_tensors
 from tests.ranks.teams import DPA, PP, TP, placed
+from tests.tiny import VOCAB_SIZE
 
 OPENING = {
     "type": "text",
@@ -124,6 +125,19 @@ def test_qwen3_vl_moe_loads_experts_in_either_order_and_verifies_drafts(tmp_path
     edit_tensors(tmp_path, transpose)
     answers = check_conversations(tmp_path, "qwen3_vl_moe", *reference, 24, **speculating("NGRAM"))
     assert any(answer.finish.drafted_tokens for answer in answers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["STANDALONE", "EAGLE3"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_drafters_that_cannot_see_change_no_answer(tmp_path, family, algorithm):
+    reference = tiny_seer(draft := (folder := tmp_path / "model"), family)
+    if algorithm == "EAGLE3":
+        taps = {"eagle_aux_hidden_state_layer_ids": [0, 1, 1]}
+        draft = save_head(tmp_path, head_tensors(algorithm, VOCAB_SIZE), VOCAB_SIZE, **taps)
+    options = speculating(algorithm, draft, (3, 2, 5)) | {"chunked_prefill_size": 40, "depth": 2}
+    answers = check_conversations(folder, family, *reference, 16, **options)
+    assert all(answer.finish.drafted_tokens for answer in answers)
 
 
 def test_phi_takes_the_adapter_of_its_media_and_shares_no_pages_with_another(tmp_path):

@@ -88,6 +88,15 @@ def test_a_private_host_is_not_even_dialled_by_default(host):
     assert read(f"{host.url}/moved", **PRIVATE) == DATA
 
 
+def test_which_addresses_count_as_public():
+    """These are only judged, never dialled."""
+    inner = ["10.1.2.3", "172.16.0.9", "192.168.1.1", "169.254.1.1", "100.64.0.1", "0.0.0.0"]
+    inner += ["224.0.0.1", "127.1", "::1", "::", "fe80::1", "fd00::1", "::ffff:10.1.2.3"]
+    inner += ["64:ff9b::10.1.2.3", "2002:a01:203::"]  # NAT64 and 6to4 of a private address
+    outer = ["11.1.2.3", "::ffff:11.1.2.3", "2600::1"]
+    assert [*filter(sources.is_public, inner + outer)] == outer
+
+
 def test_every_hop_is_checked(host, monkeypatch):
     with pytest.raises(RequestError, match="--allowed-media-domains"):
         read(f"{host.url}/away", allowed_media_domains=["127.0.0.1"], **PRIVATE)

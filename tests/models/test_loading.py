@@ -164,6 +164,16 @@ def test_a_tied_matrix_is_held_once_under_whatever_name(tmp_path, names):
     assert_close(logprobs(model), expected)
 
 
+def test_a_head_may_be_tied_in_the_text_config_alone_and_is_never_left_unfilled(tmp_path):
+    expected = reference_logprobs(tiny_checkpoint(tmp_path, tie_word_embeddings=True), PROMPT)
+    text = json.loads((tmp_path / "config.json").read_text())
+    edit_config(tmp_path, drop=["tie_word_embeddings"], text_config=text)
+    assert_close(logprobs(load(tmp_path)), expected)
+    edit_config(tmp_path, text_config=text | {"tie_word_embeddings": False})
+    with pytest.raises(LaunchError, match=f"does not fill: {HEAD}"):
+        load(tmp_path)
+
+
 def test_a_distinct_head_is_used_although_the_config_ties_it(folder):
     edit_config(folder, tie_word_embeddings=True)
     assert_matches_transformers(folder)
