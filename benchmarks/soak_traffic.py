@@ -110,7 +110,12 @@ class Clients(Caller):
                 ("/v1/responses", {"input": messages, "max_output_tokens": 24}),
             ]
         )
-        await self.post(path, body | {"model": "soak", "stream": self.random.random() < 0.5})
+        body |= {"model": "soak", "stream": self.random.random() < 0.5}
+        reply = await self.post(path, body)
+        if path == "/v1/responses":  # the store would take hours to fill, and look like a leak
+            name = (reply[0]["response"] if body["stream"] else reply)["id"]
+            async with self.http.delete(f"{path}/{name}") as deleted:
+                require(deleted.status == 200, f"deleting {name} answered {deleted.status}")
 
     async def batch(self):
         await self.post("/generate", self.body(n=3) | {"text": [self.text(), self.text()]})
