@@ -60,6 +60,7 @@ def test_groups_dispatch_overlap_idle_and_rebalance(mixture, monkeypatch, caplog
         assert_same(engine.run(jobs(), steps_between=1), wanted)
         groups = engine.scheduler.members
         assert all(group.load().cached_tokens for group in groups), "each should have had work"
+        assert engine.assembly.ready.rows == 2 * engine.assembly.capacity.rows
 
         # Each group is idle in turn, and then a prompt follows its prefix out of turn.
         engine.scheduler.flush_cache()

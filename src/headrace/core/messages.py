@@ -51,7 +51,7 @@ class Ready(Struct, frozen=True, kw_only=True, tag=True):
     vocab_size: int
     context_tokens: int
     pool_tokens: int  # the longest sequence, within the context, that the pools could hold alone
-    rows: int
+    rows: int  # of all attention groups, like the load
     step_tokens: int
     dtype: str
     device: str

@@ -106,7 +106,7 @@ def build(args: ServerArgs, *, ops: Ops | None = None, depth: int | None = None)
             if generates and not args.skip_server_warmup:
                 warm_up.try_features(loop, parts.capacity, args.attn_dp_size)
     ready = _describe(parts.ops, parts.capacity, loop.scheduler, checkpoint)
-    ready = msgspec.structs.replace(ready, adapters=loaded)
+    ready = msgspec.structs.replace(ready, adapters=loaded, rows=ready.rows * args.attn_dp_size)
     log.info(
         "Engine on %s with %s kernels in %s, model code of %s: KV for %s tokens, %d rows (%s)",
         f"{team.mesh.size} {device.type} ranks" if team.mesh.size > 1 else device,
