@@ -14,7 +14,7 @@ from tests.tiny import tiny_checkpoint
 
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 # `--hypothesis-profile long` draws new examples each time, and keeps failing ones for the next run.
 _PHASES = set(Phase) - {Phase.explain}  # it traces every line, which takes minutes

@@ -16,10 +16,10 @@ from transformers import AutoModelForCausalLM
 
 from headrace.core.options import ServerArgs
 from headrace.core.request import Grammar, Scoring
-from tests.decoding.test_sampler import PENALTIES, penalized
 from headrace.text import tokenizer as text_side
 from headrace.text.chat import ChatTemplate
 from headrace.text.intake import Intake, Job
+from tests.decoding.test_sampler import PENALTIES, penalized
 from tests.harness import Harness, random_prompts, request
 from tests.models.driver import edit_config
 from tests.tiny import END_ID

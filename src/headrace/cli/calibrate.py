@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     add("model", metavar="MODEL", help="a folder or a Hugging Face Hub id")
     add("--text", metavar="FILE", type=Path, required=True, help="UTF-8 text like that of prompts")
     add("--out", metavar="FILE", type=Path, required=True, help="the JSON file to write")
-    add("--device", choices=("cuda", "cpu"), help="detected by default")
+    add("--device", choices=("cuda", "xpu", "cpu"), help="detected by default")
     count = whole_number(_LEAST_TOKENS, 2**31)
     add("--tokens", metavar="N", type=count, default=32768, help="the most to read [32768]")
     add("--length", metavar="N", type=count, default=8192, help="tokens of one sequence [8192]")

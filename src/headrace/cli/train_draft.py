@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     add("model", metavar="MODEL", help="a folder or a Hugging Face Hub id")
     add("--prompts", metavar="FILE", type=_path, required=True, help="plain lines, or JSONL")
     add("--out", metavar="FOLDER", type=_path, required=True, help="a new or empty folder")
-    add("--device", choices=("cuda", "cpu"), help="detected by default")
+    add("--device", choices=("cuda", "xpu", "cpu"), help="detected by default")
     for flag, default, least, most, text in (
         ("--epochs", 8, 1, 10_000, "passes over the answers"),
         ("--samples", 4, 1, 128, "answers to each prompt, of which the first is greedy"),

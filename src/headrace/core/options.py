@@ -86,7 +86,7 @@ class ServerArgs:
     )
     enable_torch_compile: bool = option(False, MODEL, "compile the model code of Transformers")
     is_embedding: bool = option(False, MODEL, "give a vector for each prompt instead of generating")
-    device: Name | None = option(None, MODEL, "cuda or cpu; detected by default")
+    device: Name | None = option(None, MODEL, "cuda, xpu or cpu; detected by default")
     random_seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = option(
         None, MODEL, "the source of seeds for requests that bring none"
     )

@@ -6,6 +6,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from headrace.kernels.accelerator import runtime, side_stream
+
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """On a CPU the tensor shares the array's memory."""
@@ -33,7 +35,7 @@ class EarlyUploads:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = side_stream(device)
 
     def stage(self, shape: tuple[int, ...]) -> Tensor:
         """Host memory to fill and then `send`."""
@@ -42,8 +44,8 @@ class EarlyUploads:
     def send(self, staged: Tensor) -> Tensor:
         if self._stream is None:
             return staged.to(self._device)
-        main = torch.cuda.current_stream(self._device)
-        with torch.cuda.stream(self._stream):
+        main = runtime(self._device).current_stream(self._device)
+        with runtime(self._device).stream(self._stream):
             sent = staged.to(self._device, non_blocking=True)
         main.wait_stream(self._stream)
         sent.record_stream(main)

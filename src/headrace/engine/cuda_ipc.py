@@ -11,7 +11,7 @@ from msgspec import Struct
 from headrace.core.copies import Cells, address_of
 from headrace.core.options import ServerArgs
 from headrace.engine.ranks.participant import Participant
-from headrace.kernels.staging import is_nvidia
+from headrace.kernels.accelerator import is_nvidia
 from headrace.stores.transport import Rows, Window
 
 if TYPE_CHECKING:

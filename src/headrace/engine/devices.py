@@ -10,6 +10,8 @@ import torch
 from headrace.core.capacity import KVGroup
 from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs
+from headrace.kernels import accelerator
+from headrace.kernels.arenas import keeps_addresses
 from headrace.kernels.reference import Ops
 from headrace.kernels.replay import Buckets
 
@@ -65,20 +67,22 @@ def choose_depth(args: ServerArgs, device: torch.device) -> int:
 
 
 def choose_device(args: ServerArgs, rank: int = 0) -> torch.device:
-    kind = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    kind = args.device or accelerator.detected()
     if kind == "cpu":
         return torch.device("cpu")
-    if kind != "cuda":
-        raise LaunchError(f"--device can be cuda or cpu, not {kind!r}; --base-gpu-id picks a GPU")
+    if kind not in accelerator.KINDS:
+        raise LaunchError(
+            f"--device can be cuda, xpu or cpu, not {kind!r}; --base-gpu-id picks a GPU"
+        )
     last = args.base_gpu_id + (args.node_ranks - 1) * args.gpu_id_step
-    if last >= (found := torch.cuda.device_count()):
+    if last >= (found := accelerator.runtime(kind).device_count()):
         fewer = "use fewer ranks, " if last > args.base_gpu_id else ""
         raise LaunchError(
             f"GPU {last} was asked for, but torch finds {found}. "
             f"Change --base-gpu-id, {fewer}or use --device cpu"
         )
-    device = torch.device("cuda", args.base_gpu_id + rank % args.node_ranks * args.gpu_id_step)
-    torch.cuda.set_device(device)
+    device = torch.device(kind, args.base_gpu_id + rank % args.node_ranks * args.gpu_id_step)
+    accelerator.runtime(kind).set_device(device)
     return device
 
 
@@ -96,8 +100,7 @@ def choose_page_dtype(args: ServerArgs, dtype: torch.dtype) -> torch.dtype:
 def check_page_dtype(dtype: torch.dtype, ops: Ops, groups: Sequence[KVGroup]) -> None:
     if dtype != ops.dtype and any(group.latent for group in groups):
         raise LaunchError("Latent attention keeps the model's precision: remove --kv-cache-dtype")
-    nvidia = ops.device.type == "cuda" and torch.version.hip is None
-    if dtype == torch.float8_e4m3fn and nvidia and torch.cuda.get_device_capability() < (8, 9):
+    if dtype == torch.float8_e4m3fn and not accelerator.holds_e4m3(ops.device):
         raise LaunchError("--kv-cache-dtype fp8_e4m3 needs Ada or a later GPU: use fp8_e5m2")
 
 
@@ -134,6 +137,9 @@ def choose_buckets(args: ServerArgs, device: torch.device, rows: int, width: int
     there, since Python runs several times slower between kernels, which empty the caches.
     """
     if args.disable_decode_cuda_graph:
+        return Buckets()
+    if args.enable_memory_saver and not keeps_addresses(device):
+        log.warning("With --enable-memory-saver this GPU runs without graphs, and so more slowly.")
         return Buckets()
     on_cpu = device.type == "cpu"
     buckets = Buckets(range(1, _CPU_DEFAULTS.step_tokens + 1) if on_cpu else _GRAPH_SIZES)

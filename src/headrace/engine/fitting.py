@@ -11,6 +11,7 @@ from headrace.core.options import ServerArgs
 from headrace.core.pooling import Pooling
 from headrace.engine import host_memory, memory
 from headrace.engine.devices import Defaults
+from headrace.kernels.accelerator import detected, is_nvidia
 from headrace.models import Checkpoint, Decoder, outline_model
 from headrace.parallel import Mesh
 from headrace.runner.routes import log_routes
@@ -65,7 +66,7 @@ def _check_multiplexing(checkpoint: Checkpoint, takes_media: bool) -> None:
 
 
 def _require_gpu(args: ServerArgs) -> None:
-    if args.device == "cpu" or not torch.cuda.is_available():
+    if args.device == "cpu" or not is_nvidia(torch.device(detected())):
         raise LaunchError("--enable-pdmux needs an NVIDIA GPU")
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from headrace.kernels.accelerator import runtime
+
 # A memory cgroup of version 2 and then 1: the files of its limit and its use, and how the names
 # of its statistics begin.
 _CGROUP_FILES = (
@@ -22,8 +24,8 @@ class Memory:
 
 def measure(device: torch.device) -> Memory:
     if device.type != "cpu":
-        torch.cuda.empty_cache()
-        return Memory(*torch.cuda.mem_get_info(device))
+        runtime(device).empty_cache()
+        return Memory(*runtime(device).mem_get_info(device))
     machine = psutil.virtual_memory()
     bounds = [Memory(machine.available, machine.total), *cgroup_bounds()]
     return Memory(min(b.free_bytes for b in bounds), min(b.total_bytes for b in bounds))

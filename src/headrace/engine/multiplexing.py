@@ -21,6 +21,7 @@ from headrace.core.request import Request
 from headrace.core.seams import Ranks, Step
 from headrace.engine.loop import Channel, Loop
 from headrace.engine.rank import RankParts
+from headrace.kernels.accelerator import is_nvidia
 from headrace.kernels.reference import Ops
 from headrace.runner.prompts import CHUNKS_IN_FLIGHT, Launched, PromptRunner, Shares
 from headrace.scheduler import Scheduler
@@ -182,7 +183,7 @@ def make_lane(parts: RankParts, cache: PrefixCache, generates: bool) -> Lane:
 
 
 def divide_device(ops: Ops, prompt_multiprocessors: int | None) -> Shares:
-    if ops.device.type != "cuda" or ops.name != "triton":
+    if not is_nvidia(ops.device) or ops.name != "triton":
         raise LaunchError("--enable-pdmux needs an NVIDIA GPU and the Triton kernels")
     try:
         from headrace.kernels.gpu import GpuOps

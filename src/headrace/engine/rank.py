@@ -24,6 +24,7 @@ from headrace.engine.live.keeper import Keeper, make_arenas
 from headrace.engine.ranks.participant import Participant, share_device
 from headrace.engine.senses import Senses, media_adapters
 from headrace.engine.sparsity import enable_sparsity
+from headrace.kernels.accelerator import runtime
 from headrace.kernels.reference import Ops
 from headrace.layers.pooled_head import PooledHead
 from headrace.models import (
@@ -319,12 +320,12 @@ class Rank:
     def _measure_step(self, outline: Capacity, run_trial: Callable[[RankParts], None]) -> int:
         """The memory that the largest step takes. This also compiles its kernels."""
         device = self._ops.device
-        before = torch.cuda.memory_allocated(device)
-        torch.cuda.reset_peak_memory_stats(device)
+        before = runtime(device).memory_allocated(device)
+        runtime(device).reset_peak_memory_stats(device)
         changes: dict[str, Any] = {"disable_cuda_graph": True, "max_queued_requests": None}
         run_trial(self.assemble(outline, ServerArgs(**self._args.public() | changes)))
-        step_bytes = torch.cuda.max_memory_allocated(device) - before
+        step_bytes = runtime(device).max_memory_allocated(device) - before
         gc.collect()
-        torch.cuda.empty_cache()
+        runtime(device).empty_cache()
         self._participant.wait_for_all()  # ranks that share the card have let go of theirs too
         return step_bytes

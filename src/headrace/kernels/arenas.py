@@ -1,6 +1,6 @@
-"""Storage whose memory can be given back and taken again at the same addresses.
+"""Storage whose memory can be given back and taken again.
 
-Recordings hold addresses, so they survive this.
+Recordings hold addresses, so they survive this where the device `keeps_addresses`.
 """
 
 import mmap
@@ -10,9 +10,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from headrace.kernels.accelerator import is_nvidia, runtime
+
 # Python names this flag only from 3.13. Without it, Linux refuses a pool larger than free memory.
 MAP_NORESERVE = 0x4000
 _SCAN_BYTES = 2**26
+# A GPU maps 2 MiB at a time, which would more than double anything smaller than this.
+_LEAST_DEVICE_BYTES = 2**20
 
 
 class Region(Protocol):
@@ -38,6 +42,26 @@ class _HostRegion:
         """Pages come back as they are written."""
 
 
+class _MovingRegion:
+    """The portable twin of `DeviceRegion`. Its views follow it to its new address."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.cells = torch.zeros(size, dtype=torch.uint8, device=device)
+
+    def unmap(self) -> None:
+        self.cells.untyped_storage().resize_(0)
+
+    def map(self) -> None:
+        storage = self.cells.untyped_storage()
+        if not storage.nbytes():
+            storage.resize_(len(self.cells))
+            self.cells.zero_()
+
+
+def keeps_addresses(device: torch.device) -> bool:
+    return device.type == "cpu" or is_nvidia(device)
+
+
 class ReleasableArena:
     """With `backed_up`, the contents wait in host memory. Otherwise they come back as zeros."""
 
@@ -53,12 +77,14 @@ class ReleasableArena:
         region: Region
         if self._device.type == "cpu":
             region = _HostRegion(size + -size % mmap.PAGESIZE or mmap.PAGESIZE)
-        else:
-            from headrace.kernels.device_regions import LEAST_BYTES, DeviceRegion
+        elif size < _LEAST_DEVICE_BYTES:
+            return torch.zeros(count, dtype=dtype, device=self._device)
+        elif keeps_addresses(self._device):
+            from headrace.kernels.device_regions import DeviceRegion
 
-            if size < LEAST_BYTES:
-                return torch.zeros(count, dtype=dtype, device=self._device)
             region = DeviceRegion(size, self._device)
+        else:
+            region = _MovingRegion(size, self._device)
         self._regions.append(region)
         return region.cells[:size].view(dtype)
 
@@ -98,12 +124,12 @@ class ReleasableArena:
 
     def _wait(self) -> None:
         if self._device.type != "cpu":
-            torch.cuda.synchronize(self._device)
+            runtime(self._device).synchronize(self._device)
 
     def _empty_cache(self) -> None:
         """Torch keeps what it has freed, such as an update's tensors, from every other user."""
         if self._device.type != "cpu":
-            torch.cuda.empty_cache()
+            runtime(self._device).empty_cache()
 
 
 def _holds_values(cells: Tensor) -> bool:

@@ -6,9 +6,6 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-# Memory is mapped 2 MiB at a time, which would more than double anything smaller than this.
-LEAST_BYTES = 2**20
-
 
 def _checked(outcome: tuple[Any, ...]) -> Any:
     status, *values = outcome

@@ -13,10 +13,6 @@ def aligned(count: int) -> int:
     return -(-count // 4) * 4
 
 
-def is_nvidia(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None
-
-
 def mark(device: torch.device) -> Callable[[], None]:
     """Return a function that waits until the device has done all that was asked so far."""
     if device.type == "cpu":

@@ -13,7 +13,7 @@ from datetime import timedelta
 from functools import reduce
 from math import prod
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -48,7 +48,7 @@ class Mesh:
     tp_size: int = 1
     pp_size: int = 1
     rank: int = 0
-    backend: Literal["gloo", "nccl"] | None = None
+    backend: str | None = None
     tp_group: "distributed.ProcessGroup | None" = None
     ep_size: int = 1  # groups of consecutive ranks in a stage, each with its own experts
     dp_size: int = 1  # attention groups
@@ -80,7 +80,7 @@ class Mesh:
         device: torch.device,
         *,
         symmetric: bool = False,
-        backend: Literal["gloo", "nccl"] | None = None,
+        backend: str | None = None,
         interface: str = LOOPBACK,
         timeout_s: float = 300,
     ) -> "Mesh":
@@ -89,7 +89,7 @@ class Mesh:
         Ranks that share one GPU must ask for Gloo.
         """
         size, tp_size = self.size, self.tp_size
-        backend = backend or ("nccl" if device.type == "cuda" else "gloo")
+        backend = backend or distributed.get_default_backend_for_device(device)
         # Left alone, both libraries would listen on the machine's public address.
         os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", interface)
         timeout = timedelta(seconds=timeout_s)
@@ -102,7 +102,7 @@ class Mesh:
             rank=self.rank,
             world_size=size,
             timeout=timeout,
-            device_id=device if backend == "nccl" else None,
+            device_id=None if backend == "gloo" else device,
         )
         tp_group, _ = distributed.new_subgroups(tp_size, timeout=timeout)
         peer_group: Any = None
@@ -119,16 +119,21 @@ class Mesh:
         )
 
     def close(self) -> None:
-        if self.backend == "nccl":
+        if self.on_device:
             _wait_briefly([distributed.destroy_process_group])
         elif self.backend is not None:
             distributed.destroy_process_group()
 
     def abort(self) -> None:
         """From any thread: end transfers that wait for a dead rank. Gloo's end by themselves."""
-        if self.backend == "nccl":
+        if self.on_device:
             groups = self.tp_group, self.peer_group, distributed.group.WORLD
             _wait_briefly([group.abort for group in groups if group is not None])
+
+    @property
+    def on_device(self) -> bool:
+        """Whether transfers are kernels, as with NCCL and other makers' libraries like it."""
+        return self.backend not in (None, "gloo")
 
     @property
     def size(self) -> int:
@@ -192,12 +197,12 @@ class Mesh:
         return self._scratch[owner, size][:needed].view(like.dtype).view(shape)
 
     def enqueue(self, ops: Ops, function: Callable[[], object]) -> None:
-        """Run a transfer, or torch code beside one. Only with NCCL can a graph capture it."""
+        """Run a transfer, or torch code beside one. A graph cannot capture those of Gloo."""
 
         def run() -> None:
             function()
 
-        if self.backend == "nccl":
+        if self.on_device:
             run()
         else:
             ops.foreign(run)
@@ -210,7 +215,7 @@ class Mesh:
             self._sum_in_order(ops, x)
         elif self.symmetric_sum is not None and self.symmetric_sum.takes(x):
             self.symmetric_sum(x)
-        elif self.backend == "nccl":
+        elif self.on_device:
             distributed.all_reduce(x, group=self.tp_group)
         else:
             total = self.scratch(x, *x.shape)

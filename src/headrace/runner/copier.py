@@ -14,7 +14,7 @@ from torch import Tensor
 from headrace.core.arrays import Ints, Keys
 from headrace.core.copies import Cells, Copy, CopyOrder, Fence, Lane, Share, address_of
 from headrace.decoding.transfer import upload
-from headrace.kernels.staging import is_nvidia
+from headrace.kernels.accelerator import is_nvidia, runtime, side_stream
 from headrace.runner.incoming import Wait
 from headrace.runner.state import DeviceState
 
@@ -32,8 +32,10 @@ class Queue:
 
     def __init__(self, device: torch.device) -> None:
         # Its kernels are short, and the bus is idle while they wait for their turn.
-        self.stream = None if device.type == "cpu" else torch.cuda.Stream(device, priority=-1)
-        self.handle = 0 if self.stream is None else self.stream.cuda_stream
+        self.stream = side_stream(device, urgent=True)
+        self.handle = (
+            self.stream.cuda_stream if self.stream is not None and is_nvidia(device) else 0
+        )
 
     def run(self, works: Sequence[Callable[[], None]]) -> list[Wait]:
         """Returns a wait for the end of each."""
@@ -41,9 +43,9 @@ class Queue:
             for work in works:
                 work()
             return [lambda: None] * len(works)
-        self.stream.wait_stream(torch.cuda.current_stream(self.stream.device))
+        self.stream.wait_stream(runtime(self.stream.device).current_stream(self.stream.device))
         waits: list[Wait] = []
-        with torch.cuda.stream(self.stream):
+        with runtime(self.stream.device).stream(self.stream):
             for work in works:
                 work()
                 waits.append(self.stream.record_event().wait)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from headrace.core.errors import RequestError
 from headrace.core.request import Kind, Medium, Request
+from headrace.kernels.accelerator import runtime, side_stream
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class Encodings:
     def __init__(self, encode: Encode, device: torch.device, budget_tokens: int) -> None:
         self.runs = 0
         self._encode = encode
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._runtime, self._stream = runtime(device), side_stream(device)
         self._budget_tokens = budget_tokens
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # the longest unused first
         self._admitted: set[int] = set()
@@ -134,7 +135,7 @@ class Encodings:
         with safe_open(medium.inputs, "pt") as file:
             names = filter(lambda name: name.startswith(prefix), file.keys())
             inputs = {name.removeprefix(prefix): file.get_tensor(name) for name in names}
-        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+        with nullcontext() if self._stream is None else self._runtime.stream(self._stream):
             embeddings = self._encode(medium.kind, inputs | {"count": torch.tensor(count)}).cpu()
         if len(embeddings) != count:
             raise ValueError(f"{len(embeddings)} embeddings for the processor's {count} tokens")

@@ -59,7 +59,7 @@ class Spans:
     def _gathered(self, parts: list[Tensor], count: int) -> Tensor:
         ops, mesh = self.model.ops, self.model.mesh
         width = self.levels * self.model.hidden_size if mesh.is_first_stage else 0
-        pinned = ops.device.type == "cuda"
+        pinned = ops.device.type != "cpu"
         vectors = torch.empty(count, width, dtype=ops.activations, pin_memory=pinned)
         first = 0
         for part in parts if mesh.is_first_stage and mesh.tp_rank == 0 else ():

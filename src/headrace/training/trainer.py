@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 # cuDNN's attention is left out, since it plans anew for every shape.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
+_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 2048, 8192
 _LEAST_BATCHES = 32  # few answers get smaller batches, so that an epoch still takes some steps
 _LESSON_SHARE = 1 / 3  # of the memory that the teacher leaves free
 _STEP_WEIGHTS = [0.8**step for step in range(STEPS)]  # a draft counts only after those before it
@@ -52,9 +52,10 @@ class Trainer:
         self._random = random.Random(seed)
         device, shape = teacher.device, Shape.like(teacher.config)
         tokens = sum(len(answer.tokens) for answer in answers.training)
-        batch_tokens = min(_BATCH_TOKENS[device.type], tokens // _LEAST_BATCHES)
+        most = _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS
+        batch_tokens = min(most, tokens // _LEAST_BATCHES)
         self._training = make_batches(answers.training, batch_tokens, device)
-        self._held_out = make_batches(answers.held_out, _BATCH_TOKENS[device.type], device)
+        self._held_out = make_batches(answers.held_out, most, device)
         if not self._training or not self._held_out:
             raise LaunchError("the answers are too short to learn from; give more, other prompts")
         self._lessons = Lessons(teacher, int(_LESSON_SHARE * memory.measure(device).free_bytes))

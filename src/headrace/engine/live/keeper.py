@@ -121,7 +121,7 @@ class Keeper:
         with self._together():
             updating.write(model, tensors)
         self._unfilled -= names
-        if isinstance(order, updates.FromBytes) and model.ops.device.type != "cpu":
+        if isinstance(order, updates.FromBytes) and model.ops.device.type == "cuda":
             del tensors, names
             torch.cuda.ipc_collect()
 

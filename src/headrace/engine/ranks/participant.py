@@ -74,7 +74,7 @@ class Participant(ABC):
                 rendezvous,
                 device,
                 symmetric=symmetric,
-                backend="gloo" if share_device(self.args, device) else "nccl",
+                backend="gloo" if share_device(self.args, device) else None,
                 interface=interface,
                 timeout_s=timeout_s,
             )
@@ -111,7 +111,7 @@ class Participant(ABC):
 
     def _leave_folder(self, folder: str) -> None:
         """Remove it now if possible, so that no crash leaves it. NCCL goes on using it."""
-        if folder and self.mesh.backend == "nccl":
+        if folder and self.mesh.on_device:
             atexit.register(shutil.rmtree, folder, ignore_errors=True)
         elif folder:
             shutil.rmtree(folder, ignore_errors=True)

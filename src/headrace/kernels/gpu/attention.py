@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.accelerator import Chip
 from headrace.kernels.gpu import work as layout
-from headrace.kernels.gpu.chain import Chip, follow, prefetch
+from headrace.kernels.gpu.chain import follow, prefetch
 from headrace.kernels.gpu.pointwise import tanh
 from headrace.kernels.operands import Heads, Paging, Tokens
 

@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 from triton import next_power_of_2
 
-from headrace.kernels.gpu.chain import Chip, follow
+from headrace.kernels.accelerator import Chip
+from headrace.kernels.gpu.chain import follow
 from headrace.kernels.operands import Accepted, Beams, RowState
 from headrace.kernels.reference.drafting import FLOOR
 

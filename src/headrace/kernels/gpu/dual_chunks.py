@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.gpu.chain import Chip, follow
+from headrace.kernels.accelerator import Chip
+from headrace.kernels.gpu.chain import follow
 from headrace.kernels.long_context import TREE_KEYS, Attend, DualChunks
 from headrace.kernels.operands import Heads, Tokens
 from headrace.kernels.staging import aligned

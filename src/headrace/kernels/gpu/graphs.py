@@ -1,17 +1,22 @@
-"""Recordings as CUDA graphs, in pieces wherever a foreign call breaks them."""
+"""Recordings as graphs, in pieces wherever a foreign call breaks them."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from headrace.kernels.accelerator import capture_mode, graph_type, runtime
+
 
 class Graphs:
-    def __init__(self, device: torch.device, stream: torch.cuda.Stream | None = None) -> None:
-        self._stream = torch.cuda.Stream(device) if stream is None else stream
-        self._pool = torch.cuda.graph_pool_handle()
+    def __init__(self, device: torch.device, stream: torch.Stream | None = None) -> None:
+        self._runtime, self._graph_type = runtime(device), graph_type(device)
+        self._stream = self._runtime.Stream(device) if stream is None else stream
+        self._pool = self._runtime.graph_pool_handle()
+        self._mode = capture_mode(device)
         self._pieces: list[Callable[[], None]] = []
-        self._graph: torch.cuda.CUDAGraph | None = None
-        with torch.cuda.stream(self._stream):
+        self._graph: Any = None
+        with self._runtime.stream(self._stream):
             # cuBLAS sets up a workspace for each stream, which it cannot do while capturing.
             square = torch.ones(16, 16, device=device)
             torch.addmm(square[0], square, square @ square)
@@ -20,8 +25,8 @@ class Graphs:
 
     def record(self, function: Callable[[], object]) -> Callable[[], None]:
         pieces = self._pieces = []
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+        self._stream.wait_stream(self._runtime.current_stream())
+        with self._runtime.stream(self._stream):
             self._begin()
             try:
                 function()
@@ -43,12 +48,10 @@ class Graphs:
         self._begin()
 
     def _begin(self) -> None:
-        self._graph = torch.cuda.CUDAGraph()
-        # Relaxed, so that a kernel met for the first time can be compiled and loaded.
-        self._graph.capture_begin(self._pool, capture_error_mode="relaxed")
+        self._graph = self._graph_type()
+        self._graph.capture_begin(self._pool, **self._mode)
 
     def _end(self) -> None:
-        assert self._graph is not None
         graph, self._graph = self._graph, None
         graph.capture_end()
         self._pieces.append(graph.replay)

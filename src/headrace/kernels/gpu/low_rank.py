@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.gpu.chain import Chip, follow, prefetch
+from headrace.kernels.accelerator import Chip
+from headrace.kernels.gpu.chain import follow, prefetch
 from headrace.kernels.gpu.pointwise import activated
 from headrace.kernels.low_rank import AdapterTiles, LowRank
 from headrace.kernels.operands import Activation

@@ -47,7 +47,7 @@ class OffloadingOps(GpuOps):
         return matrix
 
     def _pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, pin_memory=self.device.type == "cuda")
+        return torch.zeros(shape, dtype=dtype, pin_memory=self.device.type != "cpu")
 
     def _fetched(self, matrix: Matrix) -> Matrix:
         if matrix not in self._offloaded:

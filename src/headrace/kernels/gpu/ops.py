@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from headrace.kernels.accelerator import Chip, graph_type
 from headrace.kernels.gpu import beams as beam_search
 from headrace.kernels.gpu import (
     delta,
@@ -25,7 +26,6 @@ from headrace.kernels.gpu import (
     rows,
     tiling,
 )
-from headrace.kernels.gpu.chain import Chip
 from headrace.kernels.gpu.experts import GpuExperts
 from headrace.kernels.gpu.graphs import Graphs, TwinGraphs
 from headrace.kernels.gpu.latent import LatentAttention
@@ -87,7 +87,7 @@ class GpuOps(Ops):
     ):
         super().__init__(device, dtype, deterministic)
         self._chip = chip or Chip.of(device)
-        self._graphs: Graphs | TwinGraphs | None = Graphs(device) if device.type == "cuda" else None
+        self._graphs: Graphs | TwinGraphs | None = Graphs(device) if graph_type(device) else None
         self._sampling = GpuSampling(device)
         self._has_hopper = hopper.usable(self._chip, dtype)
         self._arrivals = self.zeros((_SPLIT_TILES,), torch.int32)

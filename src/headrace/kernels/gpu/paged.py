@@ -6,9 +6,9 @@ import torch
 import triton
 from torch import Tensor
 
+from headrace.kernels.accelerator import Chip
 from headrace.kernels.gpu import attention, hopper
 from headrace.kernels.gpu.attention import Blocks, Problem
-from headrace.kernels.gpu.chain import Chip
 from headrace.kernels.gpu.work import Divider
 from headrace.kernels.operands import Heads, Paging, Tokens
 

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.gpu.chain import Chip, follow, prefetch
+from headrace.kernels.accelerator import Chip
+from headrace.kernels.gpu.chain import follow, prefetch
 from headrace.kernels.gpu.pointwise import activate, activated, tanh
 from headrace.kernels.operands import Activation, Norm
 from headrace.kernels.reference.dense import DenseMatrix

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from headrace.kernels.accelerator import Chip
 from headrace.kernels.gpu import sampling_draw as draw
 from headrace.kernels.gpu import sampling_rules as rules
-from headrace.kernels.gpu.chain import Chip
 from headrace.kernels.operands import SamplingState
 
 

@@ -7,7 +7,7 @@ ones crowd onto the first multiprocessors to be free.
 
 from triton import cdiv, next_power_of_2
 
-from headrace.kernels.gpu.chain import Chip
+from headrace.kernels.accelerator import Chip
 from headrace.kernels.gpu.products import Tiles
 from headrace.kernels.reference.dense import DenseMatrix
 

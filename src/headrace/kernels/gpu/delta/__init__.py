@@ -7,7 +7,7 @@ in one order whatever its step holds.
 import torch
 from torch import Tensor
 
-from headrace.kernels.gpu.chain import Chip
+from headrace.kernels.accelerator import Chip
 from headrace.kernels.gpu.delta.convolution import convolve
 from headrace.kernels.gpu.delta.gates import gate, gate_heads
 from headrace.kernels.gpu.delta.states import advance, keep_states

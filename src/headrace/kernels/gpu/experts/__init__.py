@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from headrace.kernels.accelerator import Chip
 from headrace.kernels.gpu import pointwise, products
-from headrace.kernels.gpu.chain import Chip
 from headrace.kernels.gpu.experts import groups, routing, tiling, vectors
 from headrace.kernels.gpu.tiling import exact_tiles
 from headrace.kernels.operands import ExpertWeights, Norm, Router, Routes

@@ -11,8 +11,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from headrace.kernels.gpu.chain import Chip, follow, prefetch
-from headrace.kernels.gpu.experts.stack import dense, follow_strictly, gated, gating
+from headrace.kernels.accelerator import Chip
+from headrace.kernels.gpu.chain import follow, follow_strictly, prefetch
+from headrace.kernels.gpu.experts.stack import dense, gated, gating
 from headrace.kernels.gpu.experts.tiling import Plan
 from headrace.kernels.operands import ExpertWeights, Routes
 

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from headrace.kernels.gpu.pointwise import activated
 from headrace.kernels.operands import ExpertWeights
@@ -18,17 +17,6 @@ def dense(weights: ExpertWeights) -> tuple[Tensor, Tensor]:
 def gating(weights: ExpertWeights) -> dict[str, object]:
     slope, limit = weights.clamp or (None, None)
     return {"ACTIVATION": weights.activation, "SLOPE": slope, "LIMIT": limit}
-
-
-@triton.jit
-def follow_strictly(CHAINED: tl.constexpr):
-    """Let the next kernel start only once the previous one has ended.
-
-    The second product may then read the routes, and fetch its weights, while the first runs.
-    """
-    if CHAINED:
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 @triton.jit

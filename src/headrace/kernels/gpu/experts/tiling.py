@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 import triton
 
+from headrace.kernels.accelerator import Chip
 from headrace.kernels.gpu import products
-from headrace.kernels.gpu.chain import Chip
 
 
 @dataclass(frozen=True)

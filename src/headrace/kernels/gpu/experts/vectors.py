@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.gpu.chain import Chip, follow, prefetch
+from headrace.kernels.accelerator import Chip
+from headrace.kernels.gpu.chain import follow, follow_strictly, prefetch
 from headrace.kernels.gpu.experts.routing import choice, choose
-from headrace.kernels.gpu.experts.stack import dense, follow_strictly, gated, gating
+from headrace.kernels.gpu.experts.stack import dense, gated, gating
 from headrace.kernels.gpu.experts.tiling import Plan
 from headrace.kernels.operands import ExpertWeights, Norm, Router
 

@@ -4,9 +4,9 @@ import struct
 
 import torch
 
+from headrace.kernels.accelerator import Chip
 from headrace.kernels.gpu import work
 from headrace.kernels.gpu.attention import Problem
-from headrace.kernels.gpu.chain import Chip
 from headrace.kernels.gpu.hopper import nvrtc
 from headrace.kernels.operands import Heads
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
+from headrace.kernels.accelerator import Chip
 from headrace.kernels.coding import Coding
-from headrace.kernels.gpu.chain import Chip
 from headrace.kernels.gpu.hopper import nvrtc
 from headrace.kernels.gpu.products import Epilogue
 from headrace.kernels.operands import Norm

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from headrace.kernels.gpu.chain import Chip
+from headrace.kernels.accelerator import Chip
 
 with suppress(ImportError):  # only torch's builds for CUDA bring it
     from cuda.bindings import driver, nvrtc

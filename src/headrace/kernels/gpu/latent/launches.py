@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from headrace.kernels.gpu.chain import Chip
+from headrace.kernels.accelerator import Chip
 from headrace.kernels.gpu.latent import absorbed, ends, expanded
 from headrace.kernels.gpu.latent.forms import FormDivider
 from headrace.kernels.gpu.latent.problem import Blocks, Problem

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.gpu.chain import Chip
+from headrace.kernels.accelerator import Chip
 from headrace.kernels.operands import Latent, Paging, Tokens
 
 # Finite, so that a token that has seen no key yet gives no NaN.

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from headrace.kernels.accelerator import Chip
 from headrace.kernels.gpu import hopper, pointwise, products
-from headrace.kernels.gpu.chain import Chip
 from headrace.kernels.gpu.products import Epilogue
 from headrace.kernels.gpu.quantized import experts, rounding, streams, tiles, tiling, vectors
 from headrace.kernels.gpu.quantized.rounding import Rounded
@@ -16,11 +16,8 @@ from headrace.kernels.reference.quantized import BLOCK_INPUTS, QuantizedMatrix
 class GpuQuantized:
     def __init__(self, chip: Chip, device: torch.device, exact: bool, arrivals: Tensor) -> None:
         self._chip, self._exact, self._arrivals = chip, exact, arrivals
-        nvidia = device.type == "cuda" and torch.version.hip is None
-        # From this generation on, NVIDIA converts and multiplies fp8.
-        self._ada = nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
         # The types that the tensor cores multiply. Other formats are decoded to the model's.
-        self.multiplied = {"int8"} | ({"fp8"} if self._ada else set())
+        self.multiplied = {"int8"} | ({"fp8"} if chip.ada else set())
         self._one = torch.ones((), device=device)
         # The last product's output, if that kernel rounded it too.
         self._activated: tuple[Tensor, Rounded] | None = None
@@ -59,15 +56,15 @@ class GpuQuantized:
         elif is_vector and hopper.usable(chip, x.dtype) and hopper.nibbles.handles(x, matrix, end):
             hopper.nibbles.multiply(chip, x, matrix, norm, end)
         elif is_vector:
-            vectors.matvec(chip, x, matrix, norm, end, plan.tiles, self._ada)
+            vectors.matvec(chip, x, matrix, norm, end, plan.tiles)
         else:
-            streams.matmul(chip, x, matrix, end, plan.tiles, self._arrivals, self._ada)
+            streams.matmul(chip, x, matrix, end, plan.tiles, self._arrivals)
 
     def _multiply_rounded(
         self, x: Rounded, matrix: QuantizedMatrix, end: Epilogue, shape: products.Tiles | None
     ) -> None:
         if shape is not None:
-            streams.matmul(self._chip, x, matrix, end, shape, self._arrivals, self._ada)
+            streams.matmul(self._chip, x, matrix, end, shape, self._arrivals)
         elif width := self._gated_width(x, matrix, end):
             scales = x.scales, matrix.factors
             hopper.gated.multiply(self._chip, x.codes, matrix.cells, end.out, width, scales)
@@ -92,5 +89,5 @@ class GpuQuantized:
         out = x.new_empty(x.shape) if add_to is None else add_to
         load = routes.experts.numel() / weights.count
         plan = tiling.experts(self._chip, weights.up, weights.down, load, self._exact)
-        experts.run(self._chip, x, routes, weights, out, add_to is not None, plan, self._ada)
+        experts.run(self._chip, x, routes, weights, out, add_to is not None, plan)
         return out

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.gpu.chain import Chip, follow
+from headrace.kernels.accelerator import Chip
+from headrace.kernels.gpu.chain import follow
 from headrace.kernels.gpu.experts.groups import _find, combine, dispatch
 from headrace.kernels.gpu.experts.stack import gated, gating
 from headrace.kernels.gpu.products import Tiles
@@ -79,7 +80,7 @@ def _product(
 
 def run(
     chip: Chip, x: Tensor, routes: Routes, weights: ExpertWeights, out: Tensor, add: bool,
-    plan: tuple[Tiles, Tiles], ada: bool,
+    plan: tuple[Tiles, Tiles],
 ) -> None:  # fmt: skip
     """The tiles of both products have the same `tokens`."""
     (tokens, hidden_size), slots = x.shape, routes.experts.shape[1]
@@ -99,7 +100,7 @@ def run(
         y = x.new_empty(pairs, channels)
         _product[(blocks * triton.cdiv(channels * (1 + matrix.gated), tiles.outputs),)](
             x, bias=bias, shares=shares, experts=routes.experts, members=members, counts=counts,
-            out=y, x_stride=x.stride(0), room=room, ADA=ada, COUNT=count,
+            out=y, x_stride=x.stride(0), room=room, ADA=chip.ada, COUNT=count,
             LANES=triton.next_power_of_2(count), SLOTS=slots, UP=matrix.gated, ROWS=rows,
             CHANNELS=channels, HEIGHT=height, BLOCK_OUT=tiles.outputs, THREADS=32 * tiles.warps,
             num_warps=tiles.warps, num_stages=tiles.stages,

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.gpu.chain import Chip, follow
+from headrace.kernels.accelerator import Chip
+from headrace.kernels.gpu.chain import follow
 from headrace.kernels.gpu.pointwise import activated, tanh
 from headrace.kernels.gpu.products import Epilogue
 from headrace.kernels.operands import Norm

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.gpu.chain import Chip, follow, prefetch
+from headrace.kernels.accelerator import Chip
+from headrace.kernels.gpu.chain import follow, prefetch
 from headrace.kernels.gpu.products import (
     Epilogue,
     Tiles,
@@ -56,7 +57,7 @@ def _matmul(
 
 def matmul(
     chip: Chip, x: Tensor | Rounded, matrix: QuantizedMatrix, end: Epilogue, tiles: Tiles,
-    arrivals: Tensor, ada: bool,
+    arrivals: Tensor,
 ) -> None:  # fmt: skip
     """`tiles.prefetched` is in bytes. `arrivals` holds a zero for each tile, before and after."""
     values, token_scales = (x.codes, x.scales) if isinstance(x, Rounded) else (x, None)
@@ -64,7 +65,7 @@ def matmul(
     _matmul[(programs,)](
         values, token_scales, bias=end.bias, out=end.out, partials=partials, arrivals=arrivals,
         tokens=len(values), outputs=end.out.shape[1], x_stride=values.stride(0),
-        out_stride=end.out.stride(0), ADA=ada, BLOCK_TOKENS=tiles.tokens,
+        out_stride=end.out.stride(0), ADA=chip.ada, BLOCK_TOKENS=tiles.tokens,
         BLOCK_OUT=tiles.outputs, SPLITS=tiles.splits, LINES=tiles.prefetched // 128,
         ACTIVATION=end.activation, GATED=matrix.gated, SOFTCAP=end.softcap, ADD=end.add,
         num_warps=tiles.warps, num_stages=tiles.stages, **operands(matrix), **chip.launch,

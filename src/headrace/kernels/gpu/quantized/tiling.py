@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from triton import cdiv, next_power_of_2
 
-from headrace.kernels.gpu.chain import Chip
+from headrace.kernels.accelerator import Chip
 from headrace.kernels.gpu.products import Tiles
 from headrace.kernels.operands import Matrix
 from headrace.kernels.reference.quantized import BLOCK_INPUTS, QuantizedMatrix

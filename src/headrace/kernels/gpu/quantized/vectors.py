@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.gpu.chain import Chip, follow, prefetch
+from headrace.kernels.accelerator import Chip
+from headrace.kernels.gpu.chain import follow, prefetch
 from headrace.kernels.gpu.products import Epilogue, Tiles, _finish, _weight_rows
 from headrace.kernels.gpu.quantized.tiles import operands
 from headrace.kernels.operands import Norm
@@ -180,7 +181,6 @@ def _matvec(
 
 def matvec(
     chip: Chip, x: Tensor, matrix: QuantizedMatrix, norm: Norm | None, end: Epilogue, tiles: Tiles,
-    ada: bool,
 ) -> None:  # fmt: skip
     """Of `tiles`, `outputs`, `warps` and `prefetched` count; the last is in bytes."""
     gain, eps, offset = (norm.weight, norm.eps, float(norm.offset)) if norm else (None, 0.0, 0.0)
@@ -189,7 +189,7 @@ def matvec(
     _matvec[(triton.cdiv(matrix.outputs, tiles.outputs),)](
         x, gain=gain, bias=end.bias, out=end.out, outputs=end.out.shape[1], eps=eps,
         offset=offset or None,
-        ADA=ada, BLOCK_OUT=tiles.outputs, THREADS=threads, ROW_BYTES=row_bytes,
+        ADA=chip.ada, BLOCK_OUT=tiles.outputs, THREADS=threads, ROW_BYTES=row_bytes,
         LINES=triton.next_power_of_2(triton.cdiv(early, 128)) if early > 16 * threads else 0,
         ACTIVATION=end.activation, GATED=matrix.gated, SOFTCAP=end.softcap, ADD=end.add,
         num_warps=tiles.warps, **operands(matrix), **chip.launch,

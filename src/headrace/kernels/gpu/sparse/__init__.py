@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from headrace.kernels.accelerator import Chip
 from headrace.kernels.gpu import work
-from headrace.kernels.gpu.chain import Chip
 from headrace.kernels.gpu.sparse import choosing, ranking
 from headrace.kernels.gpu.sparse.ranking import BAND, HEADER, TILE
 from headrace.kernels.gpu.work import Divider, Ints

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.gpu.chain import Chip, follow
+from headrace.kernels.accelerator import Chip
+from headrace.kernels.gpu.chain import follow
 from headrace.kernels.gpu.sparse.ranking import BAND, HEADER, Step
 
 _HEADER, _BAND = tl.constexpr(HEADER), tl.constexpr(BAND)

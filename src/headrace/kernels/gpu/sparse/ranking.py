@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.gpu.chain import Chip, follow
+from headrace.kernels.accelerator import Chip
+from headrace.kernels.gpu.chain import follow
 from headrace.kernels.long_context import Sparsity
 from headrace.kernels.operands import Heads, Paging, Tokens
 
