@@ -33,9 +33,7 @@ class Queue:
     def __init__(self, device: torch.device) -> None:
         # Its kernels are short, and the bus is idle while they wait for their turn.
         self.stream = side_stream(device, urgent=True)
-        self.handle = (
-            self.stream.cuda_stream if self.stream is not None and is_nvidia(device) else 0
-        )
+        self.handle = getattr(self.stream, "cuda_stream", 0)  # for NVIDIA's driver
 
     def run(self, works: Sequence[Callable[[], None]]) -> list[Wait]:
         """Returns a wait for the end of each."""

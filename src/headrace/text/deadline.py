@@ -25,7 +25,8 @@ class Deadline:
 @lru_cache(16)
 def with_deadline(source: str) -> str:
     """The template, testing `VARIABLE` whenever the body of a loop or of a macro begins."""
-    parts, tag, line = [], None, 1
+    parts: list[str] = []
+    tag, line = None, 1
     for token_line, kind, text in Environment(keep_trailing_newline=True).lex(source):
         if kind == "block_begin":
             tag = ""
