@@ -135,7 +135,7 @@ class Vocabulary:
 
 
 def _end_tokens(folder: Path, tokenizer: Tokenizer) -> tuple[int, ...]:
-    found: set[object] = set()
+    found: set[Any] = set()
     for path in filter(Path.exists, (folder / name for name in _END_TOKEN_FILES)):
         config = json.loads(path.read_bytes())
         for ids in (each.get("eos_token_id") for each in (config, language_fields(config))):
