@@ -32,13 +32,20 @@ from tests.tiny import _CONFIGS, FAMILIES, WINDOW, reference_logprobs, tiny_chec
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": WINDOW}
 YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 32}
-# In tests/media and tests/pooling.
+# In tests/media, tests/pooling, test_experts.py and test_gemma4.py.
 COMPARED_ELSEWHERE = {
+    "bert",
     "deepseek",
     "deepseek_vl_v2",
+    "gemma4",
+    "gemma4_unified",
     "internlm2",
+    "llama4",
     "mllama_text_model",
     "qwen3_vl_moe_text",
+    "roberta",
+    "whisper",
+    "xlm-roberta",
 }
 VARIANTS = [
     ("gemma4", {"rms_norm_eps": 0.1, "attention_k_eq_v": True, "attention_bias": True}),

@@ -41,7 +41,8 @@ def states(model, prompt):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "step_tokens"), [("bert", 90), ("xlm-roberta", 90), ("llama", 24)]
+    ("model_type", "step_tokens"),
+    [("bert", 90), ("roberta", 90), ("xlm-roberta", 90), ("llama", 24)],
 )
 def test_every_mode_then_a_dense_layer_and_a_norm(tmp_path, model_type, step_tokens):
     model = save_model(tmp_path, model_type)

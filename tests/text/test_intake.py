@@ -119,7 +119,10 @@ def test_a_template_that_would_run_for_ever_fails_its_request(door, monkeypatch,
     accept = door("{% if long %}" + endless + "{% endif %}" + PLAIN)
     with monkeypatch.context() as patch, pytest.raises(RequestError, match="ran for more than"):
         patch.setattr(deadline, "_RENDER_S", 0.01)
-        accept.text(messages=[USER], variables={"long": True, deadline.VARIABLE: False})
+        accept.text(messages=[USER], variables={"long": True})
+    for name in deadline.RESERVED_NAMES:
+        with pytest.raises(RequestError, match=name):
+            accept.text(messages=[USER], variables={name: None})
     assert accept.text(messages=[USER]) == "user:Hi;"
 
 

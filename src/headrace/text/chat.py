@@ -15,7 +15,7 @@ from headrace.core.errors import LaunchError, RequestError
 from headrace.core.media import KINDS, family_of
 from headrace.core.options import ServerArgs
 from headrace.core.request import Kind
-from headrace.text.deadline import VARIABLE, Deadline, with_deadline
+from headrace.text.deadline import RESERVED_NAMES, deadline_variables, with_deadline
 from headrace.text.marks import as_parts, marked
 from headrace.text.parsers import Parsers, Tokens
 from headrace.text.parsers.detect import detect_tool_parser
@@ -55,7 +55,7 @@ class ChatTemplate:
         self._variables = args.default_chat_template_kwargs or {}
         # These would steer the renderer, as `chat_template` does, rather than reach the template.
         parameters = inspect.signature(self._reference.apply_chat_template).parameters
-        self._reserved = {*parameters, "messages", "conversations"}
+        self._reserved = {*parameters, *RESERVED_NAMES, "messages", "conversations"}
         if taken := self._reserved.intersection(self._variables):
             raise LaunchError(f"--default-chat-template-kwargs cannot set {min(taken)!r}")
         self._sees = family_of(tokenizer.config) is not None
@@ -136,7 +136,7 @@ class ChatTemplate:
             add_generation_prompt=not resume,
             continue_final_message=resume,
             tokenize=False,
-            **variables | {VARIABLE: Deadline()},
+            **variables | deadline_variables(),
         )
 
     def _shaped(self, messages: list[dict[str, Any]], *, has_media: bool) -> list[dict[str, Any]]:
