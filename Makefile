@@ -6,7 +6,7 @@ BIN := .venv/bin
 # The folder is listed so that removing a source counts as a change.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt csrc $(wildcard csrc/*)
 
-.PHONY: serve test lint
+.PHONY: serve test lint amd sanitize
 
 serve: .venv/installed
 	$(BIN)/headrace serve $(MODEL) $(ARGS)
@@ -19,6 +19,17 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+amd: .venv/installed-dev
+	$(BIN)/python -O -m tests.kernels.compile_for_amd $(ARGS)
+
+# Python is not built with the sanitizer, so its library has to be loaded first.
+sanitize: .venv/installed-dev
+	cmake -B build/sanitized -DCMAKE_CXX_FLAGS='-fsanitize=address -g1'
+	cmake --build build/sanitized --parallel 2
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p tests.kernels.sanitized --capture=sys \
+	    tests/kernels tests/lora/test_kernels.py -k 'cpu and not gpu and not temporaries and not reused' $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
