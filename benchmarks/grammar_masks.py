@@ -20,7 +20,7 @@ from headrace.core.capacity import Capacity
 from headrace.core.plan import Arrival
 from headrace.core.request import Grammar, Request, Sampling
 from headrace.decoding import Grammars, Nodes, Outcome
-from headrace.engine.devices import choose_ops
+from headrace.engine.fitting.devices import choose_ops
 from headrace.kernels.operands import Accepted, RowState, Trees
 
 WORDS = ("water", "wheel", "channel", "mill", "stone", "river", "grain", "upper", "lower", "gate")

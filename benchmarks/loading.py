@@ -21,7 +21,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from shapes import SHAPES
 
-from headrace.engine.devices import choose_ops
+from headrace.engine.fitting.devices import choose_ops
 from headrace.models import build_model, load_weights, loading, open_checkpoint
 from headrace.parallel import Mesh
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from headrace.core.options import ServerArgs
-    from headrace.engine.api import Engine
+    from headrace.engine.api.engine import Engine
     from headrace.lang import *  # noqa: F403
 
 __version__ = "0.1.0"
@@ -20,7 +20,7 @@ __all__ = ["Engine", "ServerArgs", "__version__"]
 __all__ += _LANGUAGE
 
 # Imported on first use, so that each process loads only what it runs.
-_MODULE_OF = {"Engine": "headrace.engine.api", "ServerArgs": "headrace.core.options"}
+_MODULE_OF = {"Engine": "headrace.engine.api.engine", "ServerArgs": "headrace.core.options"}
 _MODULE_OF |= dict.fromkeys(_LANGUAGE, "headrace.lang")
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import headrace
 from headrace.core.errors import RequestError
-from headrace.engine.generation import Sequence
+from headrace.engine.api.generation import Sequence
 from headrace.text.output import Output
 from tests.api.posting import post
 from tests.server.running import ROOT, eventually
@@ -156,7 +156,7 @@ def test_a_grammar_that_is_not_valid_text_leaves_nobody_waiting_for_its_scores(e
 def test_a_frozen_engine_is_unhealthy_long_before_the_watchdog_ends_it(engine, monkeypatch):
     process = psutil.Process(engine._link.pid)
     assert engine._client.healthy
-    monkeypatch.setattr("headrace.engine.client.STUCK_AFTER_S", 0.3)
+    monkeypatch.setattr("headrace.engine.api.client.STUCK_AFTER_S", 0.3)
     process.suspend()
     try:
         stream = engine.generate("a", ENDLESS, stream=True)

@@ -14,8 +14,8 @@ from headrace.core.messages import Submit
 from headrace.core.options import ServerArgs
 from headrace.core.plan import Result, Scores
 from headrace.core.request import Request, Sampling, Scoring
-from headrace.engine.score_loans import ScoreLoans
-from headrace.engine.score_store import ScoreStore
+from headrace.engine.api.score_loans import ScoreLoans
+from headrace.engine.api.score_store import ScoreStore
 from headrace.scheduler import Scheduler
 
 QUESTION = list(range(100, 200))

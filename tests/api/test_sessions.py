@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from headrace.engine.sessions import OpenSession, SessionParams, Sessions
+from headrace.engine.api.sessions import OpenSession, SessionParams, Sessions
 
 
 def test_the_turn_and_the_session_used_longest_ago_go_first():

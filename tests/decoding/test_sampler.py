@@ -5,7 +5,7 @@ from scipy.special import log_softmax
 
 from headrace.core.request import Scoring
 from headrace.decoding import join_scores, score_prompt
-from headrace.engine.devices import choose_ops
+from headrace.engine.fitting.devices import choose_ops
 from tests.decoding.stepper import DEVICE, Stepper, ints, request
 
 VOCAB = 50

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from headrace.core.request import Scoring
-from headrace.engine import devices
+from headrace.engine.fitting import devices
 from headrace.kernels.reference import Ops
 from headrace.kernels.replay import Buckets
 from headrace.text.intake import Logprobs

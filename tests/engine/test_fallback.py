@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from headrace.core.errors import LaunchError
 from headrace.core.request import Scoring
-from headrace.engine.link import ENGINE_MODULE
+from headrace.engine.api.link import ENGINE_MODULE
 from headrace.models import open_checkpoint
 from tests.drafting.drafts import speculating
 from tests.harness import Harness, random_prompts

@@ -6,7 +6,7 @@ import pytest
 from headrace.core.errors import RequestError
 from headrace.core.options import ServerArgs
 from headrace.decoding.grammar import trial
-from headrace.engine import media_workers
+from headrace.engine.api import media_workers
 from headrace.media.messages import Task
 from headrace.text.parsers import checker
 

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from headrace.core.request import Grammar, Scoring
 from headrace.decoding import score_prompt
-from headrace.engine import devices
+from headrace.engine.fitting import devices
 from headrace.engine.warm_up import try_largest_step
 from headrace.kernels.replay import Buckets
 from tests.drafting.drafts import altered_copy, blurred_copy, head_tensors, save_head, speculating

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Qwen3_5ForConditional
 
 from headrace.core.errors import LaunchError
 from headrace.core.request import Grammar, Scoring
-from headrace.engine import memory
+from headrace.engine.fitting import memory
 from headrace.kernels.reference import Ops
 from headrace.models import open_checkpoint, weight_bytes
 from headrace.parallel import Mesh

@@ -8,9 +8,10 @@ import torch
 from headrace.core.capacity import KVGroup
 from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs
-from headrace.engine import devices, memory, rank, sizing, wiring
-from headrace.engine.memory import Memory, cgroup_bounds
-from headrace.engine.sizing import GIB
+from headrace.engine import rank, wiring
+from headrace.engine.fitting import devices, memory, sizing
+from headrace.engine.fitting.memory import Memory, cgroup_bounds
+from headrace.engine.fitting.sizing import GIB
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 LLAMA_8B = KVGroup(layers=32, query_heads=32, kv_heads=8, head_dim=128)

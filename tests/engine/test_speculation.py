@@ -9,7 +9,8 @@ import torch
 
 from headrace.core.errors import LaunchError
 from headrace.core.request import Grammar, Scoring
-from headrace.engine import rank, speculation
+from headrace.engine import rank
+from headrace.engine.features import speculation
 from tests.drafting.drafts import (
     altered_copy,
     blurred_copy,

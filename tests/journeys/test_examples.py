@@ -8,7 +8,7 @@ import sys
 import pytest
 from transformers import AutoTokenizer
 
-from headrace.engine.link import ENGINE_MODULE
+from headrace.engine.api.link import ENGINE_MODULE
 from tests.server.nursery import ROOT
 from tests.server.running import Server
 from tests.tiny import reference_greedy

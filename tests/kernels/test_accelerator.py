@@ -9,15 +9,15 @@ import torch
 
 import headrace
 from headrace.core.options import ServerArgs
-from headrace.engine import devices
+from headrace.engine.fitting import devices
 from headrace.kernels import accelerator, arenas
 from headrace.kernels.accelerator import Chip
 
 CUDA = torch.device("cuda", 0)
 # The interface, and the NVIDIA halves of what has a portable twin or is refused elsewhere.
 MAY_NAME_NVIDIA = {
-    "engine/cuda_ipc.py",
     "engine/live/keeper.py",
+    "engine/tiers/cuda_ipc.py",
     "kernels/accelerator.py",
     "kernels/device_memory.py",
     "kernels/device_regions.py",

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import headrace
-from headrace.engine.link import ENGINE_MODULE
+from headrace.engine.api.link import ENGINE_MODULE
 from tests.harness import random_prompts
 from tests.server.resting import assert_rests
 from tests.server.running import Server, eventually

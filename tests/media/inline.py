@@ -5,7 +5,7 @@ import time
 from unittest.mock import patch
 
 from headrace.core.options import ServerArgs
-from headrace.engine.attachments import Attachments
+from headrace.engine.api.attachments import Attachments
 from headrace.media.processor import Processor
 from headrace.text.chat import Chat, ChatTemplate
 from headrace.text.intake import Job, Logprobs
@@ -31,7 +31,7 @@ class Inline(Harness):
         super().__init__(model, ops=ops, depth=depth, **options)
         args = ServerArgs(model, **options)
         tokenizer = Tokenizer.load(args)
-        with patch("headrace.engine.attachments.Workers", _Workers):
+        with patch("headrace.engine.api.attachments.Workers", _Workers):
             self.attachments = Attachments(args, tokenizer.config)
         parts = args, tokenizer, ChatTemplate(tokenizer, args), self.assembly.ready
         self.intake = asyncio.run(self.attachments.intake(*parts))

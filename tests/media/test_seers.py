@@ -9,8 +9,8 @@ import pytest
 from headrace.core.errors import LaunchError
 from headrace.core.media import FAMILIES
 from headrace.core.options import ServerArgs
-from headrace.engine.adapter_names import AdapterNames
-from headrace.engine.peers import Peers
+from headrace.engine.api.adapter_names import AdapterNames
+from headrace.engine.api.peers import Peers
 from tests.drafting.drafts import head_tensors, save_head, speculating
 from tests.harness import Harness
 from tests.media.inline import Inline

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from headrace import Engine
-from headrace.engine.link import ENGINE_MODULE
+from headrace.engine.api.link import ENGINE_MODULE
 from tests.pooling.checkpoints import save_model
 from tests.server.running import Server, check_described
 from tests.server.sweeping import sweep

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.engine.link import ENGINE_MODULE
+from headrace.engine.api.link import ENGINE_MODULE
 from headrace.server.app import create_routes
 from tests.media.tiny_media import picture, saved, tiny_seer
 from tests.properties.drawing import json_values, mutated, walk

@@ -6,7 +6,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from headrace.core.errors import LaunchError
-from headrace.engine import memory
+from headrace.engine.fitting import memory
 from headrace.parallel import Mesh
 from tests.drafting.drafts import blurred_copy, speculating
 from tests.harness import Harness

@@ -53,7 +53,7 @@ def test_groups_dispatch_overlap_idle_and_rebalance(mixture, monkeypatch, caplog
 
     wanted, transfers, swap = answers_of(mixture, jobs()), [], Mesh.swap
     monkeypatch.setattr(Mesh, "swap", spy)
-    caplog.set_level(logging.INFO, "headrace.engine.balancing")
+    caplog.set_level(logging.INFO, "headrace.engine.features.balancing")
     options = WIDE | speculating("NGRAM") | {"skip_server_warmup": False}
     with team(mixture, TBO | EPLB, depth=2, **options) as engine:
         at_launch = [experts.placement for experts in experts_of(engine)]

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import distributed
 
-from headrace.engine.devices import choose_ops
+from headrace.engine.fitting.devices import choose_ops
 from headrace.engine.ranks import pace
 from headrace.parallel import Mesh
 from headrace.parallel.symmetric import SymmetricSum

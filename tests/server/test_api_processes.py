@@ -9,7 +9,7 @@ import pytest
 
 from headrace.core.errors import LaunchError, RequestError
 from headrace.core.options import ServerArgs
-from headrace.engine.peers import PeerLost, Peers
+from headrace.engine.api.peers import PeerLost, Peers
 from headrace.engine.pipe import Pipe, pipe_ends
 from headrace.server.listening import listen
 from tests.parrot import END_ID, logprob

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from headrace.engine.native import GenerateBody
+from headrace.engine.api.native import GenerateBody
 from headrace.server.exchange import MAX_BODY_BYTES, MAX_NESTING, MAX_PROMPTS
 from headrace.server.openai.chat import ChatBody
 from headrace.server.openai.completions import CompletionBody

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import uvloop
 
-from headrace.engine.turns import Turns
+from headrace.engine.api.turns import Turns
 from headrace.server.acceptor import Acceptor
 from headrace.server.pacing import Paced
 

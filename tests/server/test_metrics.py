@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from headrace.core.messages import Finish, Load, Outputs, Start
-from headrace.engine.metrics import Meter, Reading
-from headrace.engine.status import status_line
+from headrace.engine.reports.metrics import Meter, Reading
+from headrace.engine.reports.status import status_line
 from tests.server.running import ENDLESS, ROOT, eventually
 from tests.server.scraping import Scrape
 
@@ -132,7 +132,9 @@ def test_each_gap_is_the_requests_own_whoever_joins_skips_or_gets_several_tokens
 
 
 def test_the_status_line_mentions_only_what_is_in_use(monkeypatch):
-    monkeypatch.setattr("headrace.engine.metrics.time", SimpleNamespace(monotonic=lambda: 2.0))
+    monkeypatch.setattr(
+        "headrace.engine.reports.metrics.time", SimpleNamespace(monotonic=lambda: 2.0)
+    )
     meter, load = Meter([]), Load(running=3, waiting=1, used_tokens=25, pool_tokens=100)
     plain = "3 running, 1 waiting, {} tokens/s, KV 25% used"
     assert status_line(load, Reading.sum_of([meter.read()])) == plain.format(0)

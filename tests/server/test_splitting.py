@@ -10,8 +10,8 @@ import pytest
 
 from headrace.core.messages import Finish, Ready
 from headrace.core.options import ServerArgs
-from headrace.engine.generation import Generation
-from headrace.engine.turns import Turns
+from headrace.engine.api.generation import Generation
+from headrace.engine.api.turns import Turns
 from headrace.server.conversation import conversation_job
 from headrace.server.openai.chat import ChatBody, _ChatCall
 from headrace.server.openai.common import StreamOptions

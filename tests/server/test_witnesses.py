@@ -16,10 +16,10 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as ser
 from headrace.core.errors import LaunchError
 from headrace.core.messages import Finish
 from headrace.core.options import ServerArgs
-from headrace.engine.client import _witnesses
-from headrace.engine.metrics import Timeline
-from headrace.engine.request_log import RequestLog
-from headrace.engine.traces import Traces
+from headrace.engine.api.client import _witnesses
+from headrace.engine.reports.metrics import Timeline
+from headrace.engine.reports.request_log import RequestLog
+from headrace.engine.reports.traces import Traces
 from tests.server.running import Server
 from tests.server.scraping import Scrape
 
@@ -113,7 +113,7 @@ def test_an_endpoint_with_a_path_gets_spans_over_http():
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.delitem(sys.modules, "headrace.engine.traces")
+    monkeypatch.delitem(sys.modules, "headrace.engine.reports.traces")
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.resources", None)
     with pytest.raises(LaunchError, match=r"headrace\[trace\]"):
         _witnesses(ServerArgs("model", enable_trace=True), None)
@@ -125,7 +125,9 @@ def test_a_missing_extra_is_named(monkeypatch):
 )
 def test_each_level_shows_more(monkeypatch, level, settings, characters):
     lines = []
-    monkeypatch.setattr("headrace.engine.request_log.log.info", lambda *parts: lines.append(parts))
+    monkeypatch.setattr(
+        "headrace.engine.reports.request_log.log.info", lambda *parts: lines.append(parts)
+    )
     log = RequestLog(level, SimpleNamespace(decode=lambda *_, **__: "Z" * 5000))
     timeline, finish = refused("Q" * 5000)
     log.began(timeline)

@@ -10,7 +10,7 @@ import torch
 from headrace.core.errors import LaunchError
 from headrace.core.messages import Call
 from headrace.core.request import Scoring
-from headrace.engine import multiplexing
+from headrace.engine.features import multiplexing
 from tests.harness import Answer, Harness, random_prompts, request
 from tests.tiny import is_greedy
 
@@ -49,7 +49,7 @@ def shared(tiny_model):
     with pytest.MonkeyPatch.context() as patch:
         if not NATIVE:
             patch.setattr(multiplexing, "divide_device", lambda *_: LateShares())
-            patch.setattr("headrace.engine.fitting._require_gpu", lambda _: None)
+            patch.setattr("headrace.engine.fitting.options._require_gpu", lambda _: None)
         engine = Harness(tiny_model, depth=2, max_total_tokens=2048, **OPTIONS)
     with engine:
         yield engine

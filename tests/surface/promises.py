@@ -9,9 +9,9 @@ from importlib import import_module
 from pathlib import Path
 
 import headrace
-from headrace.engine.adapter_names import AdapterUpdate
-from headrace.engine.api import Flushed, TextSide
-from headrace.engine.labels import LabelScores
+from headrace.engine.api.adapter_names import AdapterUpdate
+from headrace.engine.api.engine import Flushed, TextSide
+from headrace.engine.api.labels import LabelScores
 from headrace.lang.program import Program
 from headrace.lang.state import Forks
 from headrace.router import app as router

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from headrace.engine import cuda_ipc
+from headrace.engine.tiers import cuda_ipc
 from headrace.runner import copier
 
 

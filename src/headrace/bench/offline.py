@@ -12,8 +12,8 @@ from headrace.bench.report import Outcome
 from headrace.bench.traffic import native_fields
 from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs
-from headrace.engine.api import Engine
-from headrace.engine.native import KNOWN_FIELDS
+from headrace.engine.api.engine import Engine
+from headrace.engine.api.native import KNOWN_FIELDS
 from headrace.text.tokenizer import Tokenizer
 
 _WARM_UP_REQUESTS = _WARM_UP_TOKENS = 16

@@ -12,7 +12,7 @@ import time
 from headrace.bench.options import OneBatch
 from headrace.bench.records import Record, Results
 from headrace.core.options import ServerArgs
-from headrace.engine.api import Engine
+from headrace.engine.api.engine import Engine
 from headrace.text.tokenizer import Tokenizer
 
 _PROMPTS = [

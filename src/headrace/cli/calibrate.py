@@ -31,7 +31,7 @@ def _calibrate(args: ServerArgs, text: str, out: Path, tokens: int, length: int)
     # Importing torch any sooner would delay the refusal of bad input.
     import torch
 
-    from headrace.engine.devices import choose_device
+    from headrace.engine.fitting.devices import choose_device
     from headrace.engine.rank import open_model
     from headrace.kernels.reference import Ops
     from headrace.layers.sparsity import full_layers

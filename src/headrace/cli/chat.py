@@ -11,11 +11,11 @@ from typing import Any
 
 from headrace.core.errors import LaunchError, RequestError
 from headrace.core.options import ServerArgs, refuse_replicas
-from headrace.engine.client import Client
-from headrace.engine.generation import Sequence
-from headrace.engine.link import ENGINE_MODULE, Link
+from headrace.engine.api.client import Client
+from headrace.engine.api.generation import Sequence
+from headrace.engine.api.link import ENGINE_MODULE, Link
 from headrace.engine.logs import show_logs
-from headrace.engine.status import model_name
+from headrace.engine.reports.status import model_name
 from headrace.text.chat import Chat
 from headrace.text.intake import Job
 from headrace.text.tokenizer import keep_torch_out

@@ -34,7 +34,7 @@ def plan(words: list[str]) -> int:
     _refuse_what_is_not_counted(args)
 
     # Importing torch any sooner would delay the refusal of bad input.
-    from headrace.engine import layouts, sizing
+    from headrace.engine.fitting import layouts, sizing
     from headrace.engine.rank import open_model
 
     checkpoint = open_model(replace(args, load_format="dummy"))

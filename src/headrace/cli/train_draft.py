@@ -38,7 +38,7 @@ def train_draft(words: list[str]) -> int:
 
 def _learn(args: ServerArgs, answers: Answers, flags: argparse.Namespace) -> None:
     # Importing torch any sooner would delay the engine's start, and the refusal of bad input.
-    from headrace.engine.devices import choose_device
+    from headrace.engine.fitting.devices import choose_device
     from headrace.training.batches import STEPS
     from headrace.training.teacher import Teacher
     from headrace.training.trainer import Trainer

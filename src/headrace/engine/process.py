@@ -14,7 +14,7 @@ from headrace.engine.channels import ManyClients, OneClient
 from headrace.engine.child import read_brief
 from headrace.engine.logs import show_logs
 from headrace.engine.nodes.on_ray import started_nodes
-from headrace.engine.profiling import Profiled
+from headrace.engine.reports.profiling import Profiled
 
 log = logging.getLogger("headrace.engine.process")  # `__name__` is "__main__" here
 

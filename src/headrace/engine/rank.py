@@ -16,14 +16,16 @@ from headrace.core.foreign_options import flag_of
 from headrace.core.options import ServerArgs
 from headrace.decoding import Grammars, Sampler
 from headrace.decoding.processors import Processors, load_processors
-from headrace.engine import cuda_ipc, devices, memory, sizing, speculation, state_pools
-from headrace.engine.adapter_shelf import AdapterShelf
-from headrace.engine.balancing import Balancer
-from headrace.engine.fitting import fit_options
+from headrace.engine.features import speculation
+from headrace.engine.features.adapter_shelf import AdapterShelf
+from headrace.engine.features.balancing import Balancer
+from headrace.engine.features.senses import Senses, media_adapters
+from headrace.engine.features.sparsity import enable_sparsity
+from headrace.engine.fitting import devices, memory, sizing, state_pools
+from headrace.engine.fitting.options import fit_options
 from headrace.engine.live.keeper import Keeper, make_arenas
 from headrace.engine.ranks.participant import Participant, share_device
-from headrace.engine.senses import Senses, media_adapters
-from headrace.engine.sparsity import enable_sparsity
+from headrace.engine.tiers import cuda_ipc
 from headrace.kernels.accelerator import runtime
 from headrace.kernels.reference import Ops
 from headrace.layers.pooled_head import PooledHead

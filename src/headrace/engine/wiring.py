@@ -16,14 +16,14 @@ from headrace.core.messages import Ready
 from headrace.core.options import ServerArgs
 from headrace.core.seams import Gate, Ranks
 from headrace.decoding import Grammars
-from headrace.engine import devices, speculation, state_pools, warm_up
-from headrace.engine.adapter_gate import AdapterGate
-from headrace.engine.balancing import Rebalancing
-from headrace.engine.host_memory import map_host_memory
-from headrace.engine.identity import identify
+from headrace.engine import warm_up
+from headrace.engine.features import speculation
+from headrace.engine.features.adapter_gate import AdapterGate
+from headrace.engine.features.balancing import Rebalancing
+from headrace.engine.features.multiplexing import Lane, MultiplexedLoop, make_lane
+from headrace.engine.fitting import devices, state_pools
 from headrace.engine.live.steward import Steward
 from headrace.engine.loop import Loop
-from headrace.engine.multiplexing import Lane, MultiplexedLoop, make_lane
 from headrace.engine.rank import Rank, RankParts, check_layout, open_model
 from headrace.engine.ranks.leading import (
     OneStage,
@@ -35,7 +35,9 @@ from headrace.engine.ranks.leading import (
 from headrace.engine.ranks.lockstep import Lockstep
 from headrace.engine.ranks.messages import Done
 from headrace.engine.ranks.team import Team
-from headrace.engine.tiers import Outside, Tiers
+from headrace.engine.tiers.host_memory import map_host_memory
+from headrace.engine.tiers.identity import identify
+from headrace.engine.tiers.wiring import Outside, Tiers
 from headrace.kernels.reference import Ops
 from headrace.models import Checkpoint
 from headrace.runner import Follower, Pooler, Runner

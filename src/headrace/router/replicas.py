@@ -20,8 +20,8 @@ from starlette.responses import Response
 
 from headrace.core.errors import RequestError
 from headrace.core.options import ServerArgs
+from headrace.engine.api.link import ENGINE_MODULE
 from headrace.engine.child import Child, how_it_ended
-from headrace.engine.link import ENGINE_MODULE
 from headrace.router.app import METRICS_TYPE, Workers
 from headrace.router.call import Call
 from headrace.router.launch import Front, open_port

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec import structs
 
 from headrace.core.adapters import AdapterSource
-from headrace.engine.adapter_names import AdapterUpdate, UnloadBody
+from headrace.engine.api.adapter_names import AdapterUpdate, UnloadBody
 from headrace.server.exchange import client_of, json_response, read_object
 from headrace.server.schemas import takes
 

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace import __version__
 from headrace.core.errors import RequestError
-from headrace.engine.client import Client
+from headrace.engine.api.client import Client
 from headrace.server import (
     adapters,
     generate,

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import Send
 
 from headrace.core.errors import RequestError
-from headrace.engine.generation import Generation, Sequence
+from headrace.engine.api.generation import Generation, Sequence
 from headrace.server.exchange import GenerationResponse, encode
 from headrace.text.parsers import Arguments, CallClosed, CallOpened, Content, Event, Reasoning
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeAlias
 
 from msgspec import Meta
 
-from headrace.engine.client import Client
+from headrace.engine.api.client import Client
 from headrace.text.conversation import Conversation, ConversationJob
 from headrace.text.intake import Job
 

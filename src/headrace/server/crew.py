@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from headrace.core.options import ServerArgs
+from headrace.engine.api.link import SpareLink
+from headrace.engine.api.peers import Peers
 from headrace.engine.child import Child, read_brief
-from headrace.engine.link import SpareLink
 from headrace.engine.logs import show_logs
-from headrace.engine.peers import Peers
 from headrace.engine.pipe import pipe_ends
 
 _MODULE = "headrace.server.crew"
@@ -44,7 +44,7 @@ def _follow() -> int:
     show_logs(args.log_level)
 
     from headrace.core.errors import LaunchError
-    from headrace.engine.client import Client
+    from headrace.engine.api.client import Client
     from headrace.server.lifetime import Follower
     from headrace.text.tokenizer import keep_torch_out
 

@@ -14,9 +14,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from headrace.core.errors import RequestError
-from headrace.engine.allowance import Allowance
-from headrace.engine.client import Client
-from headrace.engine.generation import Generation, Sequence
+from headrace.engine.api.allowance import Allowance
+from headrace.engine.api.client import Client
+from headrace.engine.api.generation import Generation, Sequence
 from headrace.server.replies import error_fields as error_fields
 from headrace.server.replies import error_response as error_response
 from headrace.server.replies import json_response as json_response

@@ -6,8 +6,8 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from msgspec import Raw
 
-from headrace.engine.generation import Sequence
-from headrace.engine.native import GenerateBody, NativeCall, Reply, growing_lists
+from headrace.engine.api.generation import Sequence
+from headrace.engine.api.native import GenerateBody, NativeCall, Reply, growing_lists
 from headrace.server.exchange import (
     answer,
     check_prompt_count,

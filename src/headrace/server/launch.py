@@ -5,7 +5,7 @@ import dataclasses
 import time
 
 from headrace.core.options import ServerArgs
-from headrace.engine.link import ENGINE_MODULE, Link
+from headrace.engine.api.link import ENGINE_MODULE, Link
 from headrace.engine.logs import show_logs
 from headrace.engine.nodes.joining import serve_node
 from headrace.server.crew import start_crew
@@ -30,7 +30,7 @@ def serve(args: ServerArgs, engine_module: str = ENGINE_MODULE) -> int:
         peers, crew = start_crew(args, link.spare, listeners[1:], stack)
 
         # These take seconds, which the engine process spends loading the model.
-        from headrace.engine.client import Client
+        from headrace.engine.api.client import Client
         from headrace.server.lifetime import Leader
         from headrace.text.tokenizer import keep_torch_out
 

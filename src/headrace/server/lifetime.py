@@ -12,10 +12,10 @@ from types import FrameType
 import uvloop
 
 from headrace.core.errors import LaunchError
+from headrace.engine.api.client import Client
+from headrace.engine.api.peers import PeerLost
 from headrace.engine.child import Child, how_it_ended
-from headrace.engine.client import Client
-from headrace.engine.peers import PeerLost
-from headrace.engine.status import model_name
+from headrace.engine.reports.status import model_name
 from headrace.server.app import ROUTERS, create_app
 from headrace.server.metrics import Counted
 from headrace.server.pacing import ARRIVALS_PER_TURN, Paced

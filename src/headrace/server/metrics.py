@@ -19,8 +19,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.core.messages import Load
 from headrace.core.options import ServerArgs
-from headrace.engine.metrics import BOUNDS, HEADERS, Meter, Reading
-from headrace.engine.status import model_name, token_usage
+from headrace.engine.reports.metrics import BOUNDS, HEADERS, Meter, Reading
+from headrace.engine.reports.status import model_name, token_usage
 from headrace.server.exchange import client_of
 
 router = APIRouter()

@@ -9,9 +9,9 @@ from fastapi.responses import PlainTextResponse
 from msgspec import Meta, Struct
 
 from headrace.core.errors import RequestError
-from headrace.engine import status
-from headrace.engine.client import STUCK_AFTER_S
-from headrace.engine.profiling import ProfileOptions
+from headrace.engine.api.client import STUCK_AFTER_S
+from headrace.engine.reports import status
+from headrace.engine.reports.profiling import ProfileOptions
 from headrace.server.exchange import client_of, json_response, read_object
 from headrace.server.schemas import asks, takes
 from headrace.text.params import convert

@@ -2,7 +2,7 @@
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from headrace.engine.turns import Turns
+from headrace.engine.api.turns import Turns
 
 ARRIVALS_PER_TURN = 2  # of the event loop; each takes a few hundred microseconds to check
 

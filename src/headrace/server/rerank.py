@@ -7,10 +7,10 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta
 
 from headrace.core.errors import RequestError
-from headrace.engine.client import Client
-from headrace.engine.generation import Sequence
-from headrace.engine.labels import LabelCall
-from headrace.engine.vectors import PairCall, VectorBody, meta_info
+from headrace.engine.api.client import Client
+from headrace.engine.api.generation import Sequence
+from headrace.engine.api.labels import LabelCall
+from headrace.engine.api.vectors import PairCall, VectorBody, meta_info
 from headrace.server.exchange import answer_whole, check_prompt_count, client_of, read_object
 from headrace.server.schemas import takes
 from headrace.text.intake import Job

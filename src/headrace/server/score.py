@@ -5,9 +5,9 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from headrace.engine.generation import Sequence
-from headrace.engine.labels import LabelCall, ScoreBody
-from headrace.engine.status import model_name
+from headrace.engine.api.generation import Sequence
+from headrace.engine.api.labels import LabelCall, ScoreBody
+from headrace.engine.reports.status import model_name
 from headrace.server.exchange import answer_whole, check_prompt_count, client_of, read_object
 from headrace.server.schemas import takes
 

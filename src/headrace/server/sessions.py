@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
-from headrace.engine.sessions import Id, OpenSession
+from headrace.engine.api.sessions import Id, OpenSession
 from headrace.server.exchange import client_of, json_response, read_object
 from headrace.server.schemas import takes
 from headrace.text.params import convert

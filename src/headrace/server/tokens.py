@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
 from headrace.core.errors import RequestError
-from headrace.engine.client import Client
+from headrace.engine.api.client import Client
 from headrace.server.conversation import Effort, prompt_ids
 from headrace.server.exchange import check_prompt_count, client_of, json_response, read_object
 from headrace.server.schemas import takes

@@ -9,10 +9,9 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 
 from headrace.core.errors import RequestError
-from headrace.engine.generation import Sequence
-from headrace.engine.native import refuse_unsupported
-from headrace.engine.status import model_name
-from headrace.engine.vectors import (
+from headrace.engine.api.generation import Sequence
+from headrace.engine.api.native import refuse_unsupported
+from headrace.engine.api.vectors import (
     UNSUPPORTED,
     EncodeBody,
     Prompts,
@@ -20,6 +19,7 @@ from headrace.engine.vectors import (
     VectorCall,
     sigmoid,
 )
+from headrace.engine.reports.status import model_name
 from headrace.server.exchange import answer_whole, check_prompt_count, client_of, read_object
 from headrace.server.schemas import takes
 from headrace.text.params import convert

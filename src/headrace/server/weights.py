@@ -11,8 +11,8 @@ from starlette.requests import ClientDisconnect
 
 from headrace.core import updates
 from headrace.core.errors import RequestError
-from headrace.engine.live import calls
-from headrace.engine.live.methods import UPDATED
+from headrace.engine.api import weight_calls
+from headrace.engine.api.trainer_methods import UPDATED
 from headrace.server.exchange import client_of, json_response, read_object
 from headrace.server.schemas import takes
 from headrace.text.params import convert
@@ -24,7 +24,7 @@ Endpoint: TypeAlias = Callable[[Request], Awaitable[Any]]
 _BYTES = "application/octet-stream"
 
 
-def _weights(request: Request) -> calls.WeightCalls:
+def _weights(request: Request) -> weight_calls.WeightCalls:
     client = client_of(request)
     client.require_started()
     return client.weights
@@ -47,7 +47,7 @@ def _reported(endpoint: Endpoint) -> Endpoint:
     return reporting
 
 
-@_route("/update_weights_from_disk", updates.FromDisk, calls.UpdateOptions)
+@_route("/update_weights_from_disk", updates.FromDisk, weight_calls.UpdateOptions)
 @_reported
 async def update_from_disk(request: Request) -> Any:
     """Replace every weight with that of another checkpoint of the same configuration."""
@@ -56,7 +56,7 @@ async def update_from_disk(request: Request) -> Any:
     return {"message": UPDATED, "num_paused_requests": waiting}
 
 
-@_route("/update_weights_from_tensor", calls.SerializedTensors, calls.UpdateOptions)
+@_route("/update_weights_from_tensor", weight_calls.SerializedTensors, weight_calls.UpdateOptions)
 @_reported
 async def update_from_tensor(request: Request) -> Any:
     """Replace some weights. A body of application/octet-stream is a safetensors file."""
@@ -94,7 +94,7 @@ async def leave_group(request: Request) -> Any:
     return {"message": "Left the group."}
 
 
-@_route("/update_weights_from_distributed", updates.FromGroup, calls.UpdateOptions)
+@_route("/update_weights_from_distributed", updates.FromGroup, weight_calls.UpdateOptions)
 @_reported
 async def update_from_group(request: Request) -> Any:
     """Replace some weights, each with one broadcast from the group's rank 0."""
@@ -119,7 +119,7 @@ async def end_update(request: Request) -> Any:
     return {"message": "The update has ended."}
 
 
-@_route("/update_weight_version", calls.NewVersion)
+@_route("/update_weight_version", weight_calls.NewVersion)
 @_reported
 async def update_version(request: Request) -> Any:
     """Change only the label that replies repeat."""
@@ -127,13 +127,13 @@ async def update_version(request: Request) -> Any:
     return {"message": "The version was changed.", "new_version": version}
 
 
-@_route("/get_weights_by_name", calls.NamedWeight)
+@_route("/get_weights_by_name", weight_calls.NamedWeight)
 async def get_weights(request: Request) -> Response:
     """The first rows of a tensor, as lists."""
     return json_response(await _weights(request).leading_rows(await read_object(request)))
 
 
-@_route("/pause_generation", calls.Pause)
+@_route("/pause_generation", weight_calls.Pause)
 async def pause(request: Request) -> Response:
     """Stop generating. Running requests are ended, requeued or kept, and new ones wait."""
     await _weights(request).pause(await read_object(request, optional=True))

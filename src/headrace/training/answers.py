@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs
-from headrace.engine.api import Engine
+from headrace.engine.api.engine import Engine
 from headrace.text.chat import Chat, ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 from headrace.training.prompts import Prompt

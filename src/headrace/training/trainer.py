@@ -14,7 +14,7 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from headrace.core.errors import LaunchError
-from headrace.engine import memory
+from headrace.engine.fitting import memory
 from headrace.training.acceptance import accept_length, agreement, right_drafts
 from headrace.training.answers import Answer, Answers
 from headrace.training.batches import STEPS, Batch, make_batches

@@ -13,8 +13,7 @@ from headrace.core.options import ServerArgs
 from headrace.core.request import Request
 from headrace.core.seams import Gate, Step
 from headrace.core.wire import Codec
-from headrace.engine.balancing import Balancer
-from headrace.engine.host_memory import map_host_memory
+from headrace.engine.features.balancing import Balancer
 from headrace.engine.live.keeper import Keeper
 from headrace.engine.pipe import Pipe
 from headrace.engine.rank import Rank, RankParts, open_model
@@ -41,6 +40,7 @@ from headrace.engine.ranks.messages import (
 )
 from headrace.engine.ranks.pace import probe
 from headrace.engine.ranks.participant import Participant
+from headrace.engine.tiers.host_memory import map_host_memory
 from headrace.runner import Follower
 from headrace.runner.copier import Copier
 

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from headrace.core.errors import RequestError
-from headrace.engine.status import model_name
+from headrace.engine.reports.status import model_name
 from headrace.server.anthropic.reply import MessageWriter, refusal
 from headrace.server.anthropic.request import CountBody, MessagesBody
 from headrace.server.blocks import BlockResponse

@@ -8,7 +8,7 @@ from msgspec import Raw
 from pydantic_core import from_json
 
 from headrace.core.errors import RequestError
-from headrace.engine.generation import Sequence
+from headrace.engine.api.generation import Sequence
 from headrace.server.blocks import Block, BlockWriter
 from headrace.server.exchange import error_fields, json_response
 

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
 from headrace.core.errors import RequestError
-from headrace.engine.client import Client
-from headrace.engine.generation import Delta, Sequence
+from headrace.engine.api.client import Client
+from headrace.engine.api.generation import Delta, Sequence
 from headrace.server.conversation import Effort, conversation_job, function_call
 from headrace.server.exchange import answer, client_of
 from headrace.server.openai.common import (

@@ -9,10 +9,10 @@ from fastapi import Request
 from msgspec import Struct
 
 from headrace.core.errors import RequestError
-from headrace.engine.client import Client
-from headrace.engine.generation import Delta, Sequence
-from headrace.engine.native import UNSUPPORTED, Rid, refuse_unsupported
-from headrace.engine.status import model_name
+from headrace.engine.api.client import Client
+from headrace.engine.api.generation import Delta, Sequence
+from headrace.engine.api.native import UNSUPPORTED, Rid, refuse_unsupported
+from headrace.engine.reports.status import model_name
 from headrace.server.exchange import event, header, read_object
 from headrace.server.schemas import takes
 from headrace.text.bootstrap import Bootstrap

@@ -6,9 +6,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from headrace.core.errors import RequestError
-from headrace.engine.client import Client
-from headrace.engine.generation import Delta, Position, Sequence
-from headrace.engine.native import refuse_unsupported
+from headrace.engine.api.client import Client
+from headrace.engine.api.generation import Delta, Position, Sequence
+from headrace.engine.api.native import refuse_unsupported
 from headrace.server.exchange import answer, check_prompt_count, client_of
 from headrace.server.openai.common import (
     Body,

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from headrace.core.errors import RequestError
-from headrace.engine.status import model_name
+from headrace.engine.reports.status import model_name
 from headrace.server.exchange import client_of, error_fields, json_response
 
 router = APIRouter()

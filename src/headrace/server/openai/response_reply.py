@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import Response
 
 from headrace.core.errors import RequestError
-from headrace.engine.generation import Sequence
+from headrace.engine.api.generation import Sequence
 from headrace.server.blocks import Block, BlockWriter
 from headrace.server.exchange import error_fields, error_response
 from headrace.server.openai.response_request import Item, ResponsesBody

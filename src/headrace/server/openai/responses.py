@@ -7,9 +7,9 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from headrace.core.errors import RequestError
-from headrace.engine.generation import Generation
-from headrace.engine.native import refuse_unsupported
-from headrace.engine.status import model_name
+from headrace.engine.api.generation import Generation
+from headrace.engine.api.native import refuse_unsupported
+from headrace.engine.reports.status import model_name
 from headrace.server.blocks import BlockResponse
 from headrace.server.conversation import conversation_job
 from headrace.server.exchange import client_of, json_response

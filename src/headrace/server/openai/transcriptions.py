@@ -12,8 +12,8 @@ from msgspec import Meta, Struct
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from headrace.core.errors import RequestError
-from headrace.engine.client import Client
-from headrace.engine.generation import Sequence
+from headrace.engine.api.client import Client
+from headrace.engine.api.generation import Sequence
 from headrace.media.prepared import Prepared
 from headrace.server.exchange import answer, client_of, event, read_body
 from headrace.server.schemas import takes

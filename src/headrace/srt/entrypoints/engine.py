@@ -1,3 +1,3 @@
-from headrace.engine.api import Engine
+from headrace.engine.api.engine import Engine
 
 __all__ = ["Engine"]

@@ -33,21 +33,21 @@ from headrace.core.messages import (
 )
 from headrace.core.options import ServerArgs
 from headrace.core.wire import Codec
-from headrace.engine.adapter_names import AdapterNames
-from headrace.engine.allowance import Allowance
-from headrace.engine.attachments import Attachments
+from headrace.engine.api.adapter_names import AdapterNames
+from headrace.engine.api.allowance import Allowance
+from headrace.engine.api.attachments import Attachments
+from headrace.engine.api.generation import Generation, Sequence
+from headrace.engine.api.link import Link, SpareLink
+from headrace.engine.api.peers import Peers
+from headrace.engine.api.score_loans import ScoreLoans
+from headrace.engine.api.sessions import Sessions
+from headrace.engine.api.turns import Turns
+from headrace.engine.api.weight_calls import WeightCalls
 from headrace.engine.child import how_it_ended
-from headrace.engine.generation import Generation, Sequence
-from headrace.engine.link import Link, SpareLink
-from headrace.engine.live.calls import WeightCalls
-from headrace.engine.metrics import Meter, Reading, Witness
-from headrace.engine.peers import Peers
-from headrace.engine.profiling import ProfileOptions
-from headrace.engine.request_log import RequestLog
-from headrace.engine.score_loans import ScoreLoans
-from headrace.engine.sessions import Sessions
-from headrace.engine.status import StatusLine, model_name
-from headrace.engine.turns import Turns
+from headrace.engine.reports.metrics import Meter, Reading, Witness
+from headrace.engine.reports.profiling import ProfileOptions
+from headrace.engine.reports.request_log import RequestLog
+from headrace.engine.reports.status import StatusLine, model_name
 from headrace.text.chat import ChatTemplate
 from headrace.text.conversation import Conversations
 from headrace.text.intake import Intake, Job, Order, check_preferred_params
@@ -412,7 +412,7 @@ def _witnesses(args: ServerArgs, tokenizer: Tokenizer) -> list[Witness]:
         witnesses.append(RequestLog(args.log_requests_level, tokenizer))
     if args.enable_trace:
         try:
-            from headrace.engine.traces import Traces
+            from headrace.engine.reports.traces import Traces
         except ImportError:
             raise LaunchError("--enable-trace needs the extra headrace[trace]") from None
         witnesses.append(Traces(args.otlp_traces_endpoint, model_name(args)))

@@ -15,7 +15,7 @@ from headrace.core.media import Family, family_of, why_text_only
 from headrace.core.messages import Ready
 from headrace.core.options import ServerArgs
 from headrace.core.request import Kind
-from headrace.engine.media_workers import Workers
+from headrace.engine.api.media_workers import Workers
 from headrace.media.messages import Task
 from headrace.media.prepared import Prepared, Spool
 from headrace.text.chat import Chat, ChatTemplate

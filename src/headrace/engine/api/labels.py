@@ -7,8 +7,8 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from headrace.core.errors import RequestError
-from headrace.engine.client import Client
-from headrace.engine.generation import Sequence
+from headrace.engine.api.client import Client
+from headrace.engine.api.generation import Sequence
 from headrace.text.intake import Job, Logprobs
 from headrace.text.params import check_tokens, convert
 

@@ -9,8 +9,9 @@ from headrace.core.errors import LaunchError
 from headrace.core.media import family_of, why_text_only
 from headrace.core.options import ServerArgs
 from headrace.core.pooling import Pooling
-from headrace.engine import host_memory, memory
-from headrace.engine.devices import Defaults
+from headrace.engine.fitting import memory
+from headrace.engine.fitting.devices import Defaults
+from headrace.engine.tiers import host_memory
 from headrace.kernels.accelerator import detected, is_nvidia
 from headrace.models import Checkpoint, Decoder, outline_model
 from headrace.parallel import Mesh

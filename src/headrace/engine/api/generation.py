@@ -14,7 +14,7 @@ from msgspec import Struct
 from headrace.core.errors import RequestError
 from headrace.core.messages import Finish
 from headrace.core.plan import Scores
-from headrace.engine.turns import Turns
+from headrace.engine.api.turns import Turns
 from headrace.text.intake import Order
 from headrace.text.output import Output
 from headrace.text.parsers import Content, Event

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import xxhash
 
-from headrace.engine.host_memory import HostSide
 from headrace.engine.rank import RankParts
+from headrace.engine.tiers.host_memory import HostSide
 from headrace.models import Checkpoint
 from headrace.stores.entry import VERSION
 

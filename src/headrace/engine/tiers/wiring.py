@@ -16,8 +16,8 @@ from headrace.core.copies import CopyOrder
 from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs
 from headrace.core.seams import Gate, Ranks
-from headrace.engine.cuda_ipc import CudaIpc
-from headrace.engine.host_memory import GB, HostSide
+from headrace.engine.tiers.cuda_ipc import CudaIpc
+from headrace.engine.tiers.host_memory import GB, HostSide
 from headrace.stores.entry import HEADER_BYTES
 from headrace.stores.folder import Folder
 from headrace.stores.peer import Peer

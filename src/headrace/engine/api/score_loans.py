@@ -15,7 +15,7 @@ from msgspec import structs
 from headrace.core.messages import Abort, Command, Finish, Load, Outputs, Submit
 from headrace.core.options import ServerArgs
 from headrace.core.request import Request, Sampling
-from headrace.engine.score_store import Excerpt, ScoreStore, Sheet
+from headrace.engine.api.score_store import Excerpt, ScoreStore, Sheet
 
 _STORE_BYTES = 64 * 2**20
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from headrace.core.capacity import MAX_WIDTH, Capacity, KVGroup
 from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs
-from headrace.engine import state_pools
-from headrace.engine.devices import Defaults
-from headrace.engine.memory import Memory
+from headrace.engine.fitting import state_pools
+from headrace.engine.fitting.devices import Defaults
+from headrace.engine.fitting.memory import Memory
 
 GIB = 2**30
 # Beside measured steps: graphs, sampling's tables and temporaries, and libraries' workspaces.

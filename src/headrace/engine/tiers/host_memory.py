@@ -13,8 +13,9 @@ from torch import Tensor
 from headrace.core.capacity import Capacity, KVGroup
 from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs, uses_host_memory
-from headrace.engine import cuda_ipc, memory
+from headrace.engine.fitting import memory
 from headrace.engine.ranks.participant import Participant
+from headrace.engine.tiers import cuda_ipc
 from headrace.layers.sharding import share_kv_heads
 from headrace.parallel import Mesh
 from headrace.runner import DeviceState

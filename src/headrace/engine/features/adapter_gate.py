@@ -9,7 +9,7 @@ import msgspec
 from headrace.core.adapters import Adapter, AdapterSource
 from headrace.core.errors import LaunchError, RequestError
 from headrace.core.request import Request
-from headrace.engine.adapter_shelf import AdapterShelf, cannot_load
+from headrace.engine.features.adapter_shelf import AdapterShelf, cannot_load
 from headrace.engine.ranks.messages import DropAdapter, StockAdapter
 from headrace.engine.ranks.team import Team
 

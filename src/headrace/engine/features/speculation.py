@@ -18,7 +18,7 @@ from headrace.decoding.drafting import (
     Stage,
     StandaloneDrafter,
 )
-from headrace.engine import devices, memory, sizing
+from headrace.engine.fitting import devices, memory, sizing
 from headrace.kernels.reference import Ops
 from headrace.layers.prediction import PredictionHead
 from headrace.models import (

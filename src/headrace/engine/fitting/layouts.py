@@ -11,8 +11,8 @@ import torch
 from headrace.core.capacity import Capacity, KVGroup
 from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs
-from headrace.engine import devices, sizing, state_pools
-from headrace.engine.memory import Memory
+from headrace.engine.fitting import devices, sizing, state_pools
+from headrace.engine.fitting.memory import Memory
 from headrace.models import Decoder, DecoderConfig, outline_model
 from headrace.parallel import Mesh
 

@@ -14,7 +14,7 @@ from headrace.core.errors import RequestError
 from headrace.core.media import family_of, why_text_only
 from headrace.core.messages import Load, Ready
 from headrace.core.options import ServerArgs
-from headrace.engine.metrics import Reading
+from headrace.engine.reports.metrics import Reading
 
 log = logging.getLogger(__name__)
 

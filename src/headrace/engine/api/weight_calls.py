@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 from headrace.core import updates
 from headrace.core.errors import RequestError
 from headrace.core.options import ServerArgs
-from headrace.engine.peers import Peers
+from headrace.engine.api.peers import Peers
 from headrace.text.params import convert
 
 Fields: TypeAlias = dict[str, Any]

@@ -16,17 +16,17 @@ from tqdm import tqdm
 
 from headrace.core.errors import LaunchError, RequestError
 from headrace.core.options import ServerArgs, refuse_replicas
-from headrace.engine import status
-from headrace.engine.adapter_names import AdapterUpdate
-from headrace.engine.client import Client
-from headrace.engine.generation import Generation
-from headrace.engine.labels import LabelCall, LabelScores
-from headrace.engine.link import ENGINE_MODULE, Link
-from headrace.engine.live.methods import TrainerMethods
+from headrace.engine.api.adapter_names import AdapterUpdate
+from headrace.engine.api.client import Client
+from headrace.engine.api.generation import Generation
+from headrace.engine.api.labels import LabelCall, LabelScores
+from headrace.engine.api.link import ENGINE_MODULE, Link
+from headrace.engine.api.native import KNOWN_FIELDS, NativeCall, Reply, joined
+from headrace.engine.api.sessions import OpenSession
+from headrace.engine.api.trainer_methods import TrainerMethods
+from headrace.engine.api.vectors import UNSUPPORTED, EncodeBody, PairCall, VectorCall
 from headrace.engine.logs import show_logs
-from headrace.engine.native import KNOWN_FIELDS, NativeCall, Reply, joined
-from headrace.engine.sessions import OpenSession
-from headrace.engine.vectors import UNSUPPORTED, EncodeBody, PairCall, VectorCall
+from headrace.engine.reports import status
 from headrace.text.params import convert
 
 Value = TypeVar("Value")

@@ -11,8 +11,8 @@ from headrace.core.adapters import Adapter, AdapterSource, Text, locate
 from headrace.core.errors import RequestError
 from headrace.core.media import Family
 from headrace.core.options import ServerArgs
-from headrace.engine.peers import Peers
-from headrace.engine.status import model_name
+from headrace.engine.api.peers import Peers
+from headrace.engine.reports.status import model_name
 from headrace.text.intake import Job
 from headrace.text.params import convert
 

@@ -16,7 +16,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
 from headrace import __version__
 from headrace.core.messages import Finish
-from headrace.engine.metrics import Timeline, outcome
+from headrace.engine.reports.metrics import Timeline, outcome
 
 _EXPORT_TIMEOUT_S = 3  # a collector that is down holds up the exit by about this
 

@@ -11,9 +11,9 @@ from headrace.core.arrays import Ints
 from headrace.core.errors import RequestError
 from headrace.core.media import KINDS
 from headrace.core.request import Kind
-from headrace.engine.client import Client
-from headrace.engine.generation import Delta, Position, Sequence
-from headrace.engine.sessions import SessionParams
+from headrace.engine.api.client import Client
+from headrace.engine.api.generation import Delta, Position, Sequence
+from headrace.engine.api.sessions import SessionParams
 from headrace.text.bootstrap import Bootstrap
 from headrace.text.embeds import Embeds
 from headrace.text.intake import Job, Logprobs

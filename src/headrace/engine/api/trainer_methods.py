@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from headrace.core import updates
 from headrace.core.errors import RequestError
-from headrace.engine.client import Client
+from headrace.engine.api.client import Client
 from headrace.text.params import convert
 
 Value = TypeVar("Value")

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from headrace.core.messages import Finish, Outputs
-from headrace.engine.generation import Sequence
+from headrace.engine.api.generation import Sequence
 
 log = logging.getLogger(__name__)
 

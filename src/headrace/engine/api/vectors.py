@@ -10,9 +10,9 @@ from msgspec import Meta, Struct
 from headrace.core.arrays import Floats
 from headrace.core.errors import RequestError
 from headrace.core.pooling import Normalize, Pooling
-from headrace.engine.client import Client
-from headrace.engine.generation import Sequence
-from headrace.engine.native import Reply, Rid, refuse_unsupported
+from headrace.engine.api.client import Client
+from headrace.engine.api.generation import Sequence
+from headrace.engine.api.native import Reply, Rid, refuse_unsupported
 from headrace.text.intake import Job
 from headrace.text.params import Priority, convert
 from headrace.text.pooling import PoolingJob

@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 from headrace.core.messages import Finish
-from headrace.engine.metrics import Timeline, outcome
+from headrace.engine.reports.metrics import Timeline, outcome
 from headrace.text.chat import Chat
 from headrace.text.embeds import Embeds
 from headrace.text.tokenizer import Tokenizer

@@ -1,0 +1,1 @@
+"""Optional features, each turned from options into the objects that a seam takes."""

@@ -1,0 +1,1 @@
+"""Sets up what lies beneath the prefix cache: host memory, stores and disaggregation."""
