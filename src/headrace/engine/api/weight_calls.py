@@ -4,8 +4,8 @@ import asyncio
 import base64
 import binascii
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
@@ -69,18 +69,17 @@ class WeightCalls:
         options = convert(fields, UpdateOptions)
         if options.abort_all_requests:
             await self._call("abort_all")
-        news: Fields = {}
-        async with self._held():
-            try:
-                await self.tend(order)
-                if options.weight_version is not None:
-                    news["version"] = str(options.weight_version)
-                if isinstance(order, updates.FromDisk):
-                    news["model_path"] = order.model_path
-            finally:
-                await self._peers.ask_all("flushed")
-                waiting = await self._announce(**news)
-        return waiting
+        news = {"model_path": order.model_path} if isinstance(order, updates.FromDisk) else {}
+        if options.weight_version is not None:
+            news["version"] = str(options.weight_version)
+        holder = uuid.uuid4().hex
+        try:
+            await self._hold(holder)
+        except BaseException:
+            await self._let_go(holder)
+            raise
+        # The engine goes through with it even if the caller leaves, so the labels must follow.
+        return await asyncio.shield(self._carry_out(order, news, holder))
 
     async def update_from_bytes(self, fields: Fields) -> None:
         texts = convert(fields, SerializedTensors).serialized_named_tensors
@@ -105,18 +104,13 @@ class WeightCalls:
         return str(asked.new_version)
 
     async def pause(self, fields: Fields) -> None:
-        await self._call("pause", mode=convert(fields, Pause).mode)
-        await self._announce()
+        await self._announcing(self._call("pause", mode=convert(fields, Pause).mode))
 
     async def go_on(self) -> None:
-        await self._call("continue")
-        await self._announce()
+        await self._announcing(self._call("continue"))
 
     async def move_memory(self, order: updates.ReleaseMemory | updates.ResumeMemory) -> None:
-        try:
-            await self.tend(order)
-        finally:
-            await self._announce()
+        await self._announcing(self.tend(order))
 
     async def leading_rows(self, fields: Fields) -> list[Any]:
         asked = convert(fields, NamedWeight)
@@ -126,19 +120,32 @@ class WeightCalls:
     async def tend(self, order: updates.WeightOrder) -> Any:
         return await self._call("tend", order=msgspec.to_builtins(order, builtin_types=[bytes]))
 
-    @asynccontextmanager
-    async def _held(self) -> AsyncIterator[None]:
-        holder = uuid.uuid4().hex
+    async def _carry_out(self, order: updates.Update, news: dict[str, str], holder: str) -> int:
+        learnt: dict[str, str] = {}
         try:
-            await self._hold(holder)
-            yield
+            await self.tend(order)
+            learnt = news
         finally:
-            with suppress(RequestError):  # the engine is gone
-                await self._call("let_go", holder=holder)
+            try:
+                await self._peers.ask_all("flushed")
+                waiting = await self._announce(**learnt)
+            finally:
+                await self._let_go(holder)
+        return waiting
+
+    async def _let_go(self, holder: str) -> None:
+        with suppress(RequestError):  # the engine is gone
+            await self._call("let_go", holder=holder)
 
     async def _hold(self, holder: str) -> None:
         while not await self._call("hold", holder=holder):
             await asyncio.sleep(_DRAIN_POLL_S)
+
+    async def _announcing(self, change: Awaitable[Any]) -> None:
+        try:
+            await change
+        finally:
+            await self._announce()
 
     async def _announce(self, **news: str) -> int:
         standing = await self._call("standing")
