@@ -92,6 +92,14 @@ def test_other_weights_under_the_same_name_and_other_salts_miss(tiny_model, tmp_
     assert_plain(model, answers)
 
 
+def test_a_deterministic_server_takes_no_pages_of_one_that_is_not(tiny_model, tmp_path):
+    with on_folder(tiny_model, tmp_path) as engine:
+        afresh(engine, PROMPTS[:1])
+    with on_folder(tiny_model, tmp_path, enable_deterministic_inference=True) as engine:
+        found = [cached(afresh(engine, PROMPTS[:1])) for _ in range(2)]
+    assert found == [[0], WHOLE_PAGES[:1]]
+
+
 def test_after_an_update_no_tier_has_the_old_pages_nor_gives_others_the_new(tiny_model, tmp_path):
     updated = blurred_copy(tiny_model, tmp_path / "updated")
     with on_folder(tiny_model, tmp_path) as engine:

@@ -35,6 +35,8 @@ def identify(checkpoint: Checkpoint, parts: RankParts, host: HostSide) -> bytes:
         "precision": [str(ops.dtype), args.quantization, args.torchao_config],
         "transformers": checkpoint.falls_back,
     }
+    if ops.deterministic:  # the bits of another server's pages depend on their batch
+        facts["deterministic"] = True
     if args.ds_channel_config_path is not None:  # it orders the channels of stored keys
         chosen = {name: value for name, value in vars(args).items() if name.startswith("ds_")}
         channels = _digest(Path(args.ds_channel_config_path).expanduser())
