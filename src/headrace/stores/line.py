@@ -10,9 +10,6 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from headrace.stores.store import Name
-from headrace.stores.transport import Window
-
 Message = TypeVar("Message")
 
 GREETING_S = 5.0
@@ -30,28 +27,6 @@ class Service(Struct, frozen=True):
     title: str
 
 
-PAGES = Service(b"HRPD\x01\x00", "prefill", "decode", "a prefill server")
-
-
-class Claim(Struct, frozen=True):
-    room: int
-    identity: bytes
-    names: list[Name]
-    transport: str | None = None  # by which it could read frames in place
-
-
-class Offer(Struct, frozen=True):
-    has: list[bool]
-    refusal: str | None = None
-    window: Window | None = None
-
-
-class Pull(Struct, frozen=True):
-    """In place of a list of names: asks where their frames lie, instead of for their entries."""
-
-    names: list[Name]
-
-
 class Line:
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -59,7 +34,7 @@ class Line:
         self._socket = connection
         self._buffer = bytearray()
 
-    def greet(self, secret: str | None, service: Service = PAGES) -> None:
+    def greet(self, secret: str | None, service: Service) -> None:
         """The listener speaks first, so a caller writes nothing to any other kind of service."""
         nonces = secrets.token_bytes(_NONCE_BYTES)
         self._socket.sendall(service.greeting + nonces)
@@ -67,7 +42,7 @@ class Line:
         self._check(_proof(secret, service.caller, nonces))
         self._socket.sendall(_proof(secret, service.listener, nonces))
 
-    def answer_greeting(self, secret: str | None, service: Service = PAGES) -> None:
+    def answer_greeting(self, secret: str | None, service: Service) -> None:
         if self._read(len(service.greeting)) != service.greeting:
             raise OSError(f"it is not {service.title} of this version")
         own = secrets.token_bytes(_NONCE_BYTES)

@@ -1,14 +1,37 @@
-"""A prefill server, as the source of one request's pages."""
+"""A prefill server, as the source of one request's pages, and what is said to it."""
 
 import ipaddress
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from msgspec import Struct
+
 from headrace.core.request import Handoff
-from headrace.stores.line import GREETING_S, Claim, Line, Offer, Pull
+from headrace.stores.line import GREETING_S, Line, Service
 from headrace.stores.store import Name
 from headrace.stores.transport import Link, Links, Window
+
+PAGES = Service(b"HRPD\x01\x00", "prefill", "decode", "a prefill server")
+
+
+class Claim(Struct, frozen=True):
+    room: int
+    identity: bytes
+    names: list[Name]
+    transport: str | None = None  # by which it could read frames in place
+
+
+class Offer(Struct, frozen=True):
+    has: list[bool]
+    refusal: str | None = None
+    window: Window | None = None
+
+
+class Pull(Struct, frozen=True):
+    """In place of a list of names: asks where their frames lie, instead of for their entries."""
+
+    names: list[Name]
 
 
 class Peer:
@@ -40,7 +63,7 @@ class Peer:
         """Waits until the request has reached the server, and says what it is going to have."""
         self._socket = self._connect()
         self._line = Line(self._socket)
-        self._line.answer_greeting(self._secret)
+        self._line.answer_greeting(self._secret, PAGES)
         self._socket.settimeout(self._timeout_s)
         transport = self._links.transport.name if self._links else None
         self._line.tell(Claim(self._handoff.room, self._identity, list(names), transport))

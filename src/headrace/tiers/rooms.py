@@ -12,7 +12,8 @@ from headrace.cache.pool import MISSING
 from headrace.core.arrays import Ints
 from headrace.core.copies import address_of
 from headrace.stores import entry
-from headrace.stores.line import Claim, Line, Offer, Pull
+from headrace.stores.line import Line
+from headrace.stores.peer import PAGES, Claim, Offer, Pull
 from headrace.stores.store import Name
 from headrace.stores.transport import Transport, Window
 from headrace.tiers.frames import Frames
@@ -121,7 +122,7 @@ class Rooms:
         try:
             with connection:
                 line = Line(connection)
-                line.greet(self._secret)
+                line.greet(self._secret, PAGES)
                 claim = line.hear(Claim)
                 connection.settimeout(self._timeout_s)
                 if claim.identity != self.identity:
