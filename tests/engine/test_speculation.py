@@ -123,9 +123,13 @@ def varied_jobs(new_tokens=50):
     ]
 
 
+@pytest.fixture(scope="module")
+def plain(tiny_model):
+    return answers_of(tiny_model, varied_jobs(), disable_jump_forward=True)
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_seeds_rules_grammars_and_scores_are_kept(tiny_model, drafters, kind):
-    plain = answers_of(tiny_model, varied_jobs(), disable_jump_forward=True)
+def test_seeds_rules_grammars_and_scores_are_kept(tiny_model, drafters, plain, kind):
     with Harness(tiny_model, depth=2, **TIGHT, **drafters[kind]) as engine:
         drafted = engine.run(varied_jobs(), steps_between=1)
         # Alone, since a full pool narrows every draft.
@@ -138,14 +142,18 @@ def test_seeds_rules_grammars_and_scores_are_kept(tiny_model, drafters, kind):
             np.testing.assert_array_equal(other.scores.top_ids[:, 0], one.scores.top_ids[:, 0])
 
 
+@cache
+def one_at_a_time(model, dtype):
+    exact = {"enable_deterministic_inference": True, "dtype": dtype}
+    with Harness(model, disable_radix_cache=True, disable_jump_forward=True, **exact) as engine:
+        return [engine.run([job])[0] for job in varied_jobs(70)]
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kind", [None, "ngram", "tree", "adaptive eagle3"])
 def test_deterministic_mode_keeps_every_bit(tiny_model, drafters, kind, dtype):
     exact = {"enable_deterministic_inference": True, "dtype": dtype}
-    with Harness(
-        tiny_model, disable_radix_cache=True, disable_jump_forward=True, **exact
-    ) as engine:
-        alone = [engine.run([job])[0] for job in varied_jobs(70)]
+    alone = one_at_a_time(tiny_model, dtype)
     busy = {"depth": 2, "chunked_prefill_size": 40} | TIGHT | drafters.get(kind, {})
     with Harness(tiny_model, **busy, **exact) as engine:
         cold, warm = engine.run(varied_jobs(70), steps_between=1), engine.run(varied_jobs(70)[::-1])
@@ -158,6 +166,15 @@ def test_deterministic_mode_keeps_every_bit(tiny_model, drafters, kind, dtype):
             np.testing.assert_array_equal(other.scores.top_logprobs, one.scores.top_logprobs)
         if one.prompt_score_parts:
             np.testing.assert_array_equal(other.prompt_scores.logprobs, one.prompt_scores.logprobs)
+
+
+def test_deterministic_mode_keeps_every_bit_among_31_others(tiny_model):
+    others = [request(prompt, 6) for prompt in random_prompts(range(1, 32))]
+    with Harness(tiny_model, enable_deterministic_inference=True) as engine:
+        among = engine.run([*others[:15], varied_jobs(6)[4], *others[15:]])[15]
+    alone = one_at_a_time(tiny_model, "float32")[4]
+    assert among.scores.logprobs.tolist() == alone.scores.logprobs[:6].tolist()
+    assert among.prompt_scores.logprobs.tolist() == alone.prompt_scores.logprobs.tolist()
 
 
 def give_second_chances(ops, monkeypatch):

@@ -8,6 +8,7 @@ from headrace.cache import EVICTIONS, prefix_cache, sharing
 from headrace.core.errors import RequestError
 from headrace.core.request import Scoring
 from headrace.scheduler import ORDERS
+from tests.pairs import all_pairs
 from tests.scheduler.harness import Harness, Turnstile
 from tests.stub_runner import STATE, make_capacity, make_request
 
@@ -19,6 +20,7 @@ WINDOWS = {
     "recurrent": (None, STATE),
     "no full group": (STATE, 20),
 }
+PAGE_SIZES, DEPTHS = [1, 16, 64], [1, 2, 3]
 REQUESTS = 30
 
 
@@ -133,11 +135,19 @@ def simulate(seed, page_size, depth, windows):
     return engine
 
 
-@pytest.mark.parametrize("windows", WINDOWS)
-@pytest.mark.parametrize("depth", [1, 2, 3])
-@pytest.mark.parametrize("page_size", [1, 16, 64])
-def test_every_output_equals_a_solo_run(page_size, depth, windows):
+@pytest.mark.parametrize("case", all_pairs([PAGE_SIZES, DEPTHS, list(WINDOWS)]), ids=str)
+def test_every_output_equals_a_solo_run(case):
+    page_size, depth, windows = case
     for seed in range(2):
+        simulate(seed, page_size, depth, WINDOWS[windows])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("windows", WINDOWS)
+@pytest.mark.parametrize("depth", DEPTHS)
+@pytest.mark.parametrize("page_size", PAGE_SIZES)
+def test_in_every_combination_and_with_more_seeds(page_size, depth, windows):
+    for seed in range(4):
         simulate(seed, page_size, depth, WINDOWS[windows])
 
 
