@@ -17,6 +17,7 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from headrace.core.capacity import Capacity
+from headrace.core.options import ServerArgs
 from headrace.core.plan import Arrival
 from headrace.core.request import Grammar, Request, Sampling
 from headrace.decoding import Grammars, Nodes, Outcome
@@ -75,7 +76,7 @@ def main():
     capacity = Capacity((), (), 16, streams, 4096, vocab_size, 256, 256, max_width=WIDTH)
     zeros, drafts = ops.zeros((streams,), torch.int32), ops.zeros((streams, WIDTH), torch.int32)
     state = RowState(zeros, drafts, drafts.long())
-    grammars = Grammars(ops, capacity, state, tokenizer_path=folder)
+    grammars = Grammars(ops, capacity, state, ServerArgs(folder))
     start = time.perf_counter()
     seat_streams(grammars, streams)
     print(f"{vocab_size} tokens on {device}; first grammar in {time.perf_counter() - start:.1f} s")

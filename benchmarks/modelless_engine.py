@@ -63,7 +63,7 @@ def build(args):
     names = dict.fromkeys(("dtype", "device", "kernels"), "none")
     ready = Ready(pool_tokens=cache.pool_tokens, step_tokens=8192, **sizes, **names)
     loop = Loop(scheduler, Runner(), 1, {"flush_cache": scheduler.flush_cache})
-    return SimpleNamespace(loop=loop, ready=ready, close=lambda: None)
+    return SimpleNamespace(serve=loop.run, ready=ready, close=lambda: None)
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def main(shape, *words):
         loop = assembly.loop
         measure(loop, 1)  # which compiles what is left
         print(json.dumps({"way": "multiplexed"} | measure(loop, PROMPTS)), flush=True)
-        with patch.object(loop.lane, "acquire", lambda _: True):
+        with patch.object(assembly.lane, "acquire", lambda _: True):
             print(json.dumps({"way": "mixed steps"} | measure(loop, PROMPTS)), flush=True)
         assembly.close()
 

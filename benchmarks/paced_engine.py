@@ -59,7 +59,7 @@ def build(args):
         device="none",
         kernels="none",
     )
-    return SimpleNamespace(loop=SimpleNamespace(run=serve), ready=ready, close=lambda: None)
+    return SimpleNamespace(serve=serve, ready=ready, close=lambda: None)
 
 
 if __name__ == "__main__":

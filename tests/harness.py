@@ -8,8 +8,8 @@ import numpy as np
 
 from headrace.core.messages import Finish
 from headrace.core.options import ServerArgs
+from headrace.core.plan import Scores
 from headrace.core.request import Request, Sampling
-from headrace.decoding import join_scores
 from headrace.engine.wiring import build
 
 _KEYS = count(1)
@@ -44,11 +44,11 @@ class Answer:
 
     @property
     def scores(self):
-        return join_scores(self.score_parts)
+        return Scores.join(self.score_parts)
 
     @property
     def prompt_scores(self):
-        return join_scores(self.prompt_score_parts)
+        return Scores.join(self.prompt_score_parts)
 
 
 class Harness:

@@ -128,7 +128,7 @@ def build(args):
         Loop(scheduler, Parrot(), 1, controls).run(channel)
         scheduler.audit()
 
-    return SimpleNamespace(loop=SimpleNamespace(run=serve), ready=ready, close=lambda: None)
+    return SimpleNamespace(serve=serve, ready=ready, close=lambda: None)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from headrace.cache import PrefixCache
+from headrace.cache import EVICTIONS, PrefixCache
 from headrace.core.errors import LaunchError
+from headrace.core.options import ServerArgs
 from tests.stub_runner import make_capacity
 
 PAGE = 4
@@ -93,8 +94,8 @@ def test_each_policy_evicts_in_its_own_order(eviction, order):
 
 
 def test_an_unknown_policy_is_refused_with_the_choices():
-    with pytest.raises(LaunchError, match="lru, lfu, slru, priority"):
-        make_cache(eviction="fifo")
+    with pytest.raises(LaunchError, match=f"choose from {', '.join(sorted(EVICTIONS))}$"):
+        ServerArgs("model", radix_eviction_policy="fifo")
 
 
 def test_recomputed_pages_replace_an_idle_copy():

@@ -8,6 +8,7 @@ from llguidance import LLExecutor
 from tokenizers import Tokenizer
 
 from headrace.core.errors import RequestError
+from headrace.core.options import ServerArgs
 from headrace.core.request import Grammar
 from headrace.decoding import Grammars
 from tests.decoding.stepper import Stepper, request
@@ -15,9 +16,9 @@ from tests.tiny import END_ID, VOCAB_SIZE
 
 
 class Bench(Stepper):
-    def __init__(self, folder, **options):
+    def __init__(self, folder):
         def rules(*operands):
-            return [Grammars(*operands, tokenizer_path=str(folder), **options)]
+            return [Grammars(*operands, ServerArgs(folder))]
 
         super().__init__(VOCAB_SIZE, rules, rows=16)
         self.grammars = self.rules[0]

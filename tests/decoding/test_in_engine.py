@@ -193,15 +193,22 @@ def test_a_jump_is_cut_at_the_length_limit(engine):
     assert (text, answer.finish.reason) == ("Z" * 9, "length")
 
 
-def test_every_end_token_stops_waits_for_the_minimum_and_ends_a_grammar(tiny_model, tmp_path):
+@pytest.mark.parametrize("named_by", ["the model's files", "flags"])
+def test_every_end_token_stops_waits_for_the_minimum_and_ends_a_grammar(
+    tiny_model, tmp_path, named_by
+):
     """They are letters here, which the grammar would otherwise take for text."""
     model = shutil.copytree(tiny_model, tmp_path / "model")
     a, b = map(Tokenizer.from_file(str(model / "tokenizer.json")).token_to_id, "AB")
-    edit_config(model, text_config={"eos_token_id": a})
+    options = {}
+    if named_by == "flags":
+        options = {"tokenizer_path": tiny_model, "json_model_override_args": {"eos_token_id": a}}
+    else:
+        edit_config(model, text_config={"eos_token_id": a})
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [END_ID, b]}))
-    args = ServerArgs(model)
+    args = ServerArgs(model, **options)
     tokenizer = text_side.Tokenizer.load(args)
-    with Harness(model) as harness:
+    with Harness(model, **options) as harness:
         intake = Intake(args, tokenizer, ChatTemplate(tokenizer, args), harness.assembly.ready)
         for end in (a, b, END_ID):
             for length, asked in (0, {}), (3, {"min_new_tokens": 3}), (2, {"regex": "[A-D]{2}"}):

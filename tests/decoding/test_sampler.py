@@ -3,8 +3,9 @@ import pytest
 import torch
 from scipy.special import log_softmax
 
+from headrace.core.plan import Scores
 from headrace.core.request import Scoring
-from headrace.decoding import join_scores, score_prompt
+from headrace.decoding import score_prompt
 from headrace.engine.fitting.devices import choose_ops
 from tests.decoding.stepper import DEVICE, Stepper, ints, request
 
@@ -142,7 +143,7 @@ def test_prompt_scores_do_not_depend_on_the_slices():
     ops = choose_ops(DEVICE, torch.float32, deterministic=True)
     whole = score_prompt(ops, logits, targets, scoring).collect()
     parts = zip(logits.split([1, 32, 7]), targets.split([1, 32, 7]), strict=True)
-    joined = join_scores([score_prompt(ops, *part, scoring).collect() for part in parts])
+    joined = Scores.join([score_prompt(ops, *part, scoring).collect() for part in parts])
     for name in whole.__struct_fields__:
         assert np.array_equal(getattr(whole, name), getattr(joined, name))
     expected = logits.double().log_softmax(1).cpu().numpy()

@@ -11,7 +11,6 @@ from tokenizers import Tokenizer
 from headrace.core.request import Grammar, Scoring
 from headrace.decoding import score_prompt
 from headrace.engine.fitting import devices
-from headrace.engine.warm_up import try_largest_step
 from headrace.kernels.replay import Buckets
 from tests.drafting.drafts import altered_copy, blurred_copy, head_tensors, save_head, speculating
 from tests.engine.test_all_at_once import PROMPTS
@@ -143,6 +142,8 @@ def test_a_request_that_yields_nan_fails_alone_and_its_pages_harm_nobody(family,
     spoilt = altered_copy(model, tmp_path / "spoilt", spoil)
     # Its pages are then the first to be reused, by the others.
     with Harness(spoilt, depth=2, **speculating("NGRAM")) as engine:
+        for pool in engine.assembly.runner._state.pools:
+            pool.fill_(torch.nan)
         prompts = [[0, *PROMPTS[4]], *PROMPTS[1:4]]
         first, second = (engine.generate(prompts, 24) for _ in range(2))
     for failed, *others in (first, second):
@@ -183,18 +184,6 @@ def test_whole_windows_are_scored_through_the_logits_buffer(tiny_model, monkeypa
     for prompt, answer in zip(prompts, answers, strict=True):
         wanted = reference_logprobs(tiny_model, prompt)[range(399), prompt[1:]]
         np.testing.assert_allclose(answer.prompt_scores.logprobs, wanted, atol=2e-4)
-
-
-def test_the_trial_that_sizes_a_gpu_fills_a_whole_step(tiny_model, monkeypatch):
-    with Harness(tiny_model, context_length=64, chunked_prefill_size=200) as engine:
-        steps, launch = [], engine.loop.ranks.launch
-        monkeypatch.setattr(
-            engine.loop.ranks,
-            "launch",
-            lambda plan: steps.append(plan.counts.sum()) or launch(plan),
-        )
-        try_largest_step(engine.loop, engine.assembly.capacity, generates=True, groups=1)
-    assert max(steps) == 200
 
 
 def test_preemption_keeps_seeds_penalties_and_scores(tiny_model):

@@ -12,6 +12,8 @@ from headrace.engine import rank, wiring
 from headrace.engine.fitting import devices, memory, sizing
 from headrace.engine.fitting.memory import Memory, cgroup_bounds
 from headrace.engine.fitting.sizing import GIB
+from headrace.runner import Runner
+from tests.harness import Harness
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 LLAMA_8B = KVGroup(layers=32, query_heads=32, kv_heads=8, head_dim=128)
@@ -154,3 +156,27 @@ def test_a_hopeless_launch_ends_before_weights_load(
     monkeypatch.setattr(memory, "measure", lambda _: Memory(free_bytes, GIB))
     with pytest.raises(LaunchError, match=advice):
         wiring.build(ServerArgs(tiny_model, **options))
+
+
+def test_a_gpus_pool_leaves_room_for_the_largest_step_and_its_graph(tiny_model, monkeypatch):
+    """On any device, with an allocator whose peak is a kilobyte for each token of a step."""
+
+    def watched(runner, plan):
+        steps.append(int(plan.counts.sum()))
+        return launch(runner, plan)
+
+    steps, launch = [], Runner.launch
+    allocator = SimpleNamespace(
+        memory_allocated=lambda _: 0,
+        max_memory_allocated=lambda _: 1024 * max(steps),
+        reset_peak_memory_stats=lambda _: None,
+        empty_cache=lambda: None,
+    )
+    page_bytes = 2 * 2 * 2 * 32 * 16 * 4  # keys and values, layers, heads, channels, slots
+    free_bytes = sizing.GPU_SPARE_BYTES + 2 * 1024 * 200 + 100 * page_bytes
+    monkeypatch.setattr(Runner, "launch", watched)
+    monkeypatch.setattr(rank, "runtime", lambda _: allocator)
+    monkeypatch.setattr(rank.Rank, "_room_on_cpu", rank.Rank._room_on_gpu)
+    monkeypatch.setattr(memory, "measure", lambda _: Memory(free_bytes, 4 * GIB))
+    with Harness(tiny_model, context_length=64, chunked_prefill_size=200) as engine:
+        assert (max(steps), engine.assembly.capacity.pages) == (200, (100,))

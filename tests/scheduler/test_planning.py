@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from headrace.core.errors import LaunchError
+from headrace.core.options import ServerArgs
 from headrace.core.plan import Result
 from headrace.core.request import Scoring
+from headrace.scheduler import ORDERS
 from headrace.scheduler.planner import shrink_evenly
 from tests.scheduler.harness import Harness
 from tests.stub_runner import make_capacity, make_request
@@ -170,7 +172,8 @@ def test_lookups_for_each_admission_do_not_grow_with_the_queue(waiting):
     assert waiting < match.call_count < 150 * len(engine.starts)
 
 
-@pytest.mark.parametrize("options", [{"order": "sjf"}, {"conservativeness": float("nan")}])
-def test_bad_options_are_refused(options):
-    with pytest.raises(LaunchError):
-        Harness(make_capacity(), **options)
+def test_the_options_admit_only_what_the_scheduler_can_do():
+    with pytest.raises(LaunchError, match=f"choose from {', '.join(sorted(ORDERS))}$"):
+        ServerArgs("model", schedule_policy="sjf")
+    with pytest.raises(LaunchError, match="--schedule-conservativeness"):
+        ServerArgs("model", schedule_conservativeness=float("nan"))

@@ -59,7 +59,7 @@ def shared(tiny_model):
 def engine(shared, monkeypatch):
     """`beside` lists the chunks that the lane computes."""
     assert shared.scheduler.flush_cache()
-    runner, shared.beside = shared.loop.lane.runner, []
+    runner, shared.beside = shared.assembly.lane.runner, []
     launch = runner.launch
     monkeypatch.setattr(runner, "launch", lambda *a: (shared.beside.append(a[1]), launch(*a))[1])
     return shared
@@ -72,7 +72,7 @@ def begin(engine, prompt):
     for each in requests:
         engine.scheduler.add(each)
         engine.step(answers)
-    assert engine.loop.lane.busy
+    assert engine.assembly.lane.busy
     return requests[1], answers
 
 
@@ -95,11 +95,11 @@ def test_long_prompts_are_computed_beside_decoding_and_answers_stay(engine, tiny
 
 @pytest.mark.skipif(NATIVE, reason="counts the stand-in's steps")
 def test_decoding_goes_on_within_its_share_and_then_has_the_whole_device(engine):
-    shares = engine.loop.lane.shares
+    shares = engine.assembly.lane.shares
     before = shares.confined_steps
     _, answers = begin(engine, *random_prompts([500]))
     decoding, waiting = answers.values()
-    while engine.loop.lane.busy:
+    while engine.assembly.lane.busy:
         engine.step(answers)
     confined = shares.confined_steps - before
     assert len(decoding.tokens) >= confined > 8 and not waiting.tokens
@@ -129,7 +129,7 @@ def test_an_abort_waits_for_the_device_and_caches_nothing_unfinished(engine, tin
     [prompt] = random_prompts([500])
     aborted, answers = begin(engine, prompt)
     engine.scheduler.abort(aborted.key)
-    assert NATIVE or not engine.loop.lane.shares.queue
+    assert NATIVE or not engine.assembly.lane.shares.queue
     first, second = finish(engine, answers)
     assert is_greedy(tiny_model, [5, 6, 7], first.tokens) and second.finish.reason == "abort"
     [again] = engine.generate([prompt], 4)
@@ -142,7 +142,7 @@ def test_a_flush_during_a_pause_makes_the_prompt_begin_again(engine, tiny_model)
     replies = []
     for name, arguments in ("pause", {"mode": "retract"}), ("flush_cache", {}), ("continue", {}):
         engine.loop._obey(Call(0, name, arguments), SimpleNamespace(send=replies.append))
-    assert replies[-2].value is True and not engine.loop.lane.busy
+    assert replies[-2].value is True and not engine.assembly.lane.busy
     assert is_greedy(tiny_model, prompt, finish(engine, answers)[1].tokens)
 
 
@@ -151,11 +151,13 @@ def test_the_lanes_work_is_not_reported_as_a_cache_hit(engine):
     engine.generate([prompt[:40]], 1)
     late, _ = begin(engine, prompt)
     sent = []
+    channel = SimpleNamespace(send=sent.append, receive=None)
+    channel = multiplexing.LaneChannel(engine.assembly.lane, channel)
     while not engine.scheduler.idle:
         engine.loop.step()
-        engine.loop._report(SimpleNamespace(send=sent.append))
+        engine.loop._report(channel)
     assert {s.key: s.cached_tokens for each in sent for s in each.starts} == {late.key: 32}
-    assert late.key not in engine.loop.lane.found
+    assert late.key not in engine.assembly.lane.found
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,6 @@ from headrace.cache.tables import Indexes, PageTables, spans
 from headrace.cache.tree import Node, RadixTree
 from headrace.core.arrays import Flags, Ints
 from headrace.core.capacity import Capacity
-from headrace.core.errors import LaunchError
 from headrace.core.plan import PageWrites, SharedPrefix
 
 
@@ -29,8 +28,6 @@ class PrefixCache:
     """Without `reuse`, nothing enters the tree and this only allocates."""
 
     def __init__(self, capacity: Capacity, reuse: bool = True, eviction: str = "lru") -> None:
-        if eviction not in EVICTIONS:
-            raise LaunchError(f"unknown eviction policy {eviction!r}; use {', '.join(EVICTIONS)}")
         self.pools = [PagePool(size) for size in capacity.pages]
         self.retentions = [retention_of(group, capacity.page_size) for group in capacity.groups]
         self.spare_row = capacity.rows  # no scheduler has it: for a prompt computed beside one

@@ -3,7 +3,7 @@
 from headrace.decoding.grammar import Grammars
 from headrace.decoding.rule import Nodes, Outcome, Rule
 from headrace.decoding.sampler import Pending, Sampler
-from headrace.decoding.scores import PendingScores, join_scores, score_prompt
+from headrace.decoding.scores import PendingScores, score_prompt
 
 __all__ = [
     "Grammars",
@@ -13,6 +13,5 @@ __all__ = [
     "PendingScores",
     "Rule",
     "Sampler",
-    "join_scores",
     "score_prompt",
 ]

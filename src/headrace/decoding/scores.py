@@ -82,6 +82,3 @@ def score_prompt(
     unscaled = np.ones(count, np.float32)
     scorer = Scorer(ops, logits, np.arange(count), targets, unscaled, [scoring] * count, states)
     return PendingScores(scorer, count)
-
-
-join_scores = Scores.join

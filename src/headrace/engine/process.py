@@ -34,7 +34,7 @@ def run(build: Callable[[ServerArgs], Any]) -> int:
             gc.collect()
             gc.freeze()  # a full collection would otherwise walk all of torch between two steps
             channel.send(assembly.ready)
-            assembly.loop.run(profiled)
+            assembly.serve(profiled)
         return 0
     except LaunchError as error:
         channel.send(Failed(str(error)))

@@ -11,8 +11,6 @@ import torch
 from msgspec import Struct
 
 from headrace.core.capacity import Capacity
-from headrace.core.errors import LaunchError
-from headrace.core.foreign_options import flag_of
 from headrace.core.options import ServerArgs
 from headrace.decoding import Grammars, Sampler
 from headrace.decoding.processors import Processors, load_processors
@@ -22,6 +20,7 @@ from headrace.engine.features.balancing import Balancer
 from headrace.engine.features.senses import Senses, media_adapters
 from headrace.engine.features.sparsity import enable_sparsity
 from headrace.engine.fitting import devices, memory, sizing, state_pools
+from headrace.engine.fitting.memory import Memory
 from headrace.engine.fitting.options import fit_options
 from headrace.engine.live.keeper import Keeper, make_arenas
 from headrace.engine.ranks.participant import Participant, share_device
@@ -31,16 +30,13 @@ from headrace.kernels.reference import Ops
 from headrace.layers.pooled_head import PooledHead
 from headrace.models import (
     Checkpoint,
-    Decoder,
     build_model,
     load_weights,
     open_checkpoint,
-    outline_model,
     weight_bytes,
 )
 from headrace.models.fallback import Fallback
 from headrace.models.remote import load_from_seed
-from headrace.parallel import Mesh
 from headrace.runner import DeviceState, Follower, Passes, Pooler, Runner, StepBuffers
 from headrace.runner.adapters import Adapters
 from headrace.runner.halves import Halves
@@ -110,32 +106,6 @@ def _open_other(args: ServerArgs, model_path: str, load_format: str | None) -> C
     return open_model(ServerArgs(**args.public() | changes))
 
 
-def _offload_bytes(args: ServerArgs) -> int:
-    return int(args.cpu_offload_gb * sizing.GIB)
-
-
-def _check_experts(args: ServerArgs, model: Decoder) -> None:
-    if args.ep_size > 1 and not model.has_experts:
-        raise LaunchError("This model has no experts for --ep-size to divide; remove it")
-    for name in ("enable_two_batch_overlap", "enable_eplb"):
-        if getattr(args, name) and not any(block.experts for block in model.blocks):
-            raise LaunchError(f"This model has no layers of experts alone; remove {flag_of(name)}")
-
-
-def check_layout(args: ServerArgs, checkpoint: Checkpoint, device: torch.device) -> None:
-    """Refuse ranks that the model cannot be divided among, or that their devices cannot hold."""
-    config = checkpoint.config
-    dtype = devices.choose_dtype(args, config.dtype)
-    if args.ep_size > 1 or args.enable_two_batch_overlap:
-        _check_experts(args, outline_model(config, dtype, Mesh.of(args), context_tokens=1))
-    meshes = [Mesh.of(args, rank) for rank in range(args.node_ranks)]
-    shares = [weight_bytes(config, dtype, mesh) - _offload_bytes(args) for mesh in meshes]
-    needed_bytes = sum(shares) if share_device(args, device) else max(shares)
-    found = memory.measure(device)
-    sizing.check_weights_fit(needed_bytes, found)
-    sizing.check_fraction(args, needed_bytes, found)
-
-
 class Rank:
     """Loads its weights when made. Every rank must then make the same calls, in this order."""
 
@@ -152,7 +122,7 @@ class Rank:
         if ops is None:
             dtype = devices.choose_dtype(args, config.dtype)
             ops = devices.choose_ops(
-                device, dtype, args.enable_deterministic_inference, _offload_bytes(args)
+                device, dtype, args.enable_deterministic_inference, sizing.offload_bytes(args)
             )
         self._page_dtype = devices.choose_page_dtype(args, ops.dtype)
         if args.nnodes > 1:
@@ -211,29 +181,15 @@ class Rank:
         args, device, outline = self._args, self._ops.device, self._outline()
         devices.check_page_dtype(self._page_dtype, self._ops, outline.groups)  # a drafter's too
         if args.enable_return_routed_experts:
-            self.route_log = self._log_routes(outline.step_tokens)
-        if device.type == "cpu":
-            found = memory.measure(device)
-            share = _CPU_POOL_SHARE if args.mem_fraction_static is None else 1
-            spare_bytes = int((1 - share) * found.free_bytes)
-        else:
-            # Graphs have memory of their own, beside that of a step with media, which has no graph.
-            steps = 4 if args.enable_pdmux else 2
-            step_bytes = steps * self._measure_step(outline, run_trial)
-            spare_bytes = (step_bytes + sizing.GPU_SPARE_BYTES) * len(self._on_device)
-            spare_bytes += self._senses.spare_bytes + cuda_ipc.staging_bytes(args, device)
-            found = memory.measure(device)
+            self.route_log = log_routes(self._model, outline.step_tokens)
+        find_room = self._room_on_cpu if device.type == "cpu" else self._room_on_gpu
+        found, spare_bytes = find_room(outline, run_trial)
         stored_bytes = sum(loaded.weight_bytes for loaded in self._on_device)
         budget_bytes = sizing.pool_budget_bytes(args, found, stored_bytes, spare_bytes)
         own_bytes = budget_bytes // len(self._on_device)
         own = sizing.with_pools(args, outline, own_bytes, self._page_dtype.itemsize)
         offers = [pools.pages for pools in self._participant.exchange(_Pools(own.pages))]
         return replace(own, pages=tuple(map(min, zip(*offers, strict=True))))
-
-    def _log_routes(self, step_tokens: int) -> torch.Tensor:
-        if self._drafts and self._drafts.branching:
-            raise LaunchError("--enable-return-routed-experts needs --speculative-eagle-topk 1")
-        return log_routes(self._model, step_tokens)
 
     def assemble(self, capacity: Capacity, args: ServerArgs | None = None) -> RankParts:
         arena = None if args else self._arenas.get("kv_cache")  # a trial's pools are dropped
@@ -270,16 +226,7 @@ class Rank:
             pooler = Pooler(model, self._head, passes, state, buffers)
             idler = Follower(passes, state, buffers)
             return RankParts(args, ops, capacity, pooler, spans, state, idler=idler)
-        grammars = Grammars(
-            ops,
-            capacity,
-            state.rows,
-            tokenizer_path=args.tokenizer_path or args.model_path,
-            revision=args.revision if args.tokenizer_path in (None, args.model_path) else None,
-            download_dir=args.download_dir,
-            compact=args.constrained_json_disable_any_whitespace,
-            jump_forward=not args.disable_jump_forward,
-        )
+        grammars = Grammars(ops, capacity, state.rows, args)
         custom = (
             [Processors(len(state.rows.computed), self._processors)] if self._processors else []
         )
@@ -318,6 +265,23 @@ class Rank:
         if drafts is not None:
             sizes = sizing.with_trees(sizes, drafts.width, _DRAFT_NODES, drafts.margin_tokens)
         return sizes
+
+    def _room_on_cpu(self, *_: object) -> tuple[Memory, int]:
+        """The device's memory, and the bytes of it that the pools must leave."""
+        found = memory.measure(self._ops.device)
+        share = _CPU_POOL_SHARE if self._args.mem_fraction_static is None else 1
+        return found, int((1 - share) * found.free_bytes)
+
+    def _room_on_gpu(
+        self, outline: Capacity, run_trial: Callable[[RankParts], None]
+    ) -> tuple[Memory, int]:
+        args, device = self._args, self._ops.device
+        # Graphs have memory of their own, beside that of a step with media, which has no graph.
+        steps = 4 if args.enable_pdmux else 2
+        step_bytes = steps * self._measure_step(outline, run_trial)
+        spare_bytes = (step_bytes + sizing.GPU_SPARE_BYTES) * len(self._on_device)
+        spare_bytes += self._senses.spare_bytes + cuda_ipc.staging_bytes(args, device)
+        return memory.measure(device), spare_bytes
 
     def _measure_step(self, outline: Capacity, run_trial: Callable[[RankParts], None]) -> int:
         """The memory that the largest step takes. This also compiles its kernels."""

@@ -2,15 +2,16 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import msgspec
 
 from headrace.cache import PrefixCache
+from headrace.core.adapters import Adapter
 from headrace.core.capacity import Capacity
 from headrace.core.messages import Ready
 from headrace.core.options import ServerArgs
@@ -20,16 +21,17 @@ from headrace.engine import warm_up
 from headrace.engine.features import speculation
 from headrace.engine.features.adapter_gate import AdapterGate
 from headrace.engine.features.balancing import Rebalancing
-from headrace.engine.features.multiplexing import Lane, MultiplexedLoop, make_lane
+from headrace.engine.features.multiplexing import Lane, LaneChannel, make_lane
 from headrace.engine.fitting import devices, state_pools
+from headrace.engine.fitting.options import check_layout
 from headrace.engine.live.steward import Steward
-from headrace.engine.loop import Loop
-from headrace.engine.rank import Rank, RankParts, check_layout, open_model
+from headrace.engine.loop import Channel, Loop
+from headrace.engine.rank import Rank, RankParts, open_model
 from headrace.engine.ranks.leading import (
     OneStage,
     Pipeline,
     RemoteGrammars,
-    WatchfulLoop,
+    WatchfulChannel,
     order_copy,
 )
 from headrace.engine.ranks.lockstep import Lockstep
@@ -59,6 +61,14 @@ class Assembly:
     grammars: Grammars | None
     team: Team
     tiers: Tiers | None
+    lane: Lane | None
+
+    def serve(self, channel: Channel) -> None:
+        if self.team.mesh.size > 1:
+            channel = WatchfulChannel(self.team, channel)
+        if self.lane is not None:
+            channel = LaneChannel(self.lane, channel)
+        self.loop.run(channel)
 
     def close(self) -> None:
         """End the other ranks, and let go of whatever else would outlive this process."""
@@ -86,29 +96,36 @@ def build(args: ServerArgs, *, ops: Ops | None = None, depth: int | None = None)
             parts = rank.assemble(
                 rank.agree_on_capacity(partial(_run_trial, team, depth, generates))
             )
-        cache, tiers = _make_cache(parts), None
+        cache, ranks, tiers = _make_cache(parts), _make_ranks(team, parts), None
         if side := map_host_memory(team, parts.capacity, parts.state):
             with _timed(timings, "tiers"):
                 identity = identify(checkpoint, parts, side) if outside.shares_pages else b""
-            ranks = _make_ranks(team, parts)
             send = partial(order_copy, team, ranks, side.copier)
             tiers = Tiers(args, outside, side, identity, cache, ranks, send)
+            ranks = tiers.ranks
+        if rank.route_log is not None:
+            ranks = RouteRecorder(ranks, rank.route_log, parts.capacity)
+        if rank.balancer is not None:
+            ranks = Rebalancing(ranks, team, rank.balancer)
+
         steward = Steward(team, rank.keeper)
         adapters = AdapterGate(team, parts.shelf) if parts.shelf else None
-        lane = make_lane(parts, cache, generates) if args.enable_pdmux else None
-        loop = _make_loop(team, parts, depth, cache, tiers, steward, adapters, lane)
+        lane = make_lane(parts, cache) if args.enable_pdmux else None
+        # Adapters come early, so that a request without a slot holds no other memory.
+        later_gates = adapters, parts.spans.encodings, lane, *(tiers.gates if tiers else ())
+        scheduler = _make_scheduler(team, parts, cache, steward, later_gates, tiers)
+        loop = Loop(scheduler, ranks, depth, adapters.controls if adapters else {})
+        loop.controls |= _cache_controls(loop, parts, tiers)
         steward.attach(loop)
-        if rank.route_log is not None:
-            loop.ranks = RouteRecorder(loop.ranks, rank.route_log, parts.capacity)
-        if rank.balancer is not None:
-            loop.ranks = Rebalancing(loop.ranks, team, rank.balancer)
+        if lane is not None:
+            lane.attach(loop)
+
         with _timed(timings, "warm-up"):
             rank.record(parts)
             loaded = adapters.load_those_of_launch() if adapters else ()
             if generates and not args.skip_server_warmup:
                 warm_up.try_features(loop, parts.capacity, args.attn_dp_size)
-    ready = _describe(parts.ops, parts.capacity, loop.scheduler, checkpoint)
-    ready = msgspec.structs.replace(ready, adapters=loaded, rows=ready.rows * args.attn_dp_size)
+    ready = _describe(parts, scheduler, checkpoint, loaded)
     log.info(
         "Engine on %s with %s kernels in %s, model code of %s: KV for %s tokens, %d rows (%s)",
         f"{team.mesh.size} {device.type} ranks" if team.mesh.size > 1 else device,
@@ -120,7 +137,7 @@ def build(args: ServerArgs, *, ops: Ops | None = None, depth: int | None = None)
         ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in timings.items()),
     )
     state_pools.announce(parts.capacity, ready.kernels)
-    return Assembly(loop, parts.runner, parts.capacity, ready, parts.grammars, team, tiers)
+    return Assembly(loop, parts.runner, parts.capacity, ready, parts.grammars, team, tiers, lane)
 
 
 @contextmanager
@@ -131,7 +148,8 @@ def _timed(timings: dict[str, float], phase: str) -> Iterator[None]:
 
 
 def _run_trial(team: Team, depth: int, generates: bool, parts: RankParts) -> None:
-    loop = _make_loop(team, parts, depth, _make_cache(parts))
+    scheduler = _make_scheduler(team, parts, _make_cache(parts))
+    loop = Loop(scheduler, _make_ranks(team, parts), depth, {})
     warm_up.try_largest_step(loop, parts.capacity, generates, team.mesh.dp_size)
     team.tell_all(Done())
 
@@ -149,27 +167,24 @@ def _make_ranks(team: Team, parts: RankParts) -> Ranks:
     return OneStage(team, parts.runner) if team.mesh.size > 1 else parts.runner
 
 
-def _make_loop(
+def _make_scheduler(
     team: Team,
     parts: RankParts,
-    depth: int,
     cache: PrefixCache,
-    tiers: Tiers | None = None,
     steward: Steward | None = None,
-    adapters: AdapterGate | None = None,
-    lane: Lane | None = None,
-) -> Loop:
-    args, capacity = parts.args, parts.capacity
-    mesh, encodings = team.mesh, parts.spans.encodings
+    later_gates: Sequence[Gate | None] = (),
+    tiers: Tiers | None = None,
+) -> Scheduler:
+    """One for each attention group. The gate of its grammars follows the steward."""
+    args, mesh = parts.args, team.mesh
 
-    def make_scheduler(sampling_rank: int, cache: PrefixCache) -> Scheduler:
+    def make(sampling_rank: int, cache: PrefixCache) -> Scheduler:
         grammars = RemoteGrammars(team, sampling_rank) if sampling_rank else parts.grammars
-        # Adapters come early, so that a request without a slot holds no other memory.
-        gates: list[Gate | None] = [steward, grammars, adapters, encodings, lane]
+        gates: list[Gate | None] = [steward, grammars, *later_gates]
         return Scheduler(
-            capacity,
+            parts.capacity,
             cache,
-            gates=[gate for gate in gates if gate is not None] + (tiers.gates if tiers else []),
+            gates=[gate for gate in gates if gate is not None],
             tier=tiers.host if tiers else None,
             order=args.schedule_policy,
             max_queued=args.max_queued_requests,
@@ -177,10 +192,17 @@ def _make_loop(
             share_prefixes=parts.spans.model.shares_prefixes and not parts.ops.deterministic,
         )
 
-    scheduler = make_scheduler(mesh.sampling_rank, cache)
-    if ranks_that_sample := range(mesh.tp_size, mesh.stage_size, mesh.tp_size):
-        others = [make_scheduler(rank, _make_cache(parts)) for rank in ranks_that_sample]
-        scheduler = cast(Scheduler, Schedulers([scheduler, *others], args.load_balance_method))
+    first = make(mesh.sampling_rank, cache)
+    if mesh.dp_size == 1:
+        return first
+    others = [make(group * mesh.tp_size, _make_cache(parts)) for group in range(1, mesh.dp_size)]
+    return cast(Scheduler, Schedulers([first, *others], args.load_balance_method))
+
+
+def _cache_controls(
+    loop: Loop, parts: RankParts, tiers: Tiers | None
+) -> dict[str, Callable[..., Any]]:
+    scheduler, encodings = loop.scheduler, parts.spans.encodings
 
     def flush_cache() -> bool:
         # A request that waits may hold pages of a lower tier, or encodings.
@@ -189,25 +211,22 @@ def _make_loop(
             encodings.clear()
         return flushed
 
-    controls = {
+    return {
         "flush_cache": flush_cache,
         "load": lambda: msgspec.to_builtins(scheduler.load()),
         "audit": scheduler.audit,
-        **(adapters.controls if adapters else {}),
     }
-    ranks = tiers.ranks if tiers else _make_ranks(team, parts)
-    alone = Loop if lane is None else partial(MultiplexedLoop, lane)
-    make = alone if team.mesh.size == 1 else partial(WatchfulLoop, team)
-    loop: Loop = make(scheduler, ranks, depth, controls)
-    return loop
 
 
-def _describe(ops: Ops, capacity: Capacity, scheduler: Scheduler, checkpoint: Checkpoint) -> Ready:
+def _describe(
+    parts: RankParts, scheduler: Scheduler, checkpoint: Checkpoint, adapters: tuple[Adapter, ...]
+) -> Ready:
+    ops, capacity = parts.ops, parts.capacity
     return Ready(
         vocab_size=capacity.vocab_size,
         context_tokens=capacity.context_tokens,
         pool_tokens=scheduler.pool_tokens,
-        rows=capacity.rows,
+        rows=capacity.rows * parts.args.attn_dp_size,
         step_tokens=capacity.step_tokens,
         dtype=str(ops.dtype).removeprefix("torch."),
         device=ops.device.type,
@@ -216,4 +235,5 @@ def _describe(ops: Ops, capacity: Capacity, scheduler: Scheduler, checkpoint: Ch
         hidden_size=checkpoint.config.hidden_size,
         model_impl="transformers" if checkpoint.falls_back else "headrace",
         pooling=checkpoint.pooling,
+        adapters=adapters,
     )

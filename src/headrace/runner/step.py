@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.core.arrays import Ints
-from headrace.core.plan import Result
-from headrace.decoding import Outcome, Pending, PendingScores, join_scores
+from headrace.core.plan import Result, Scores
+from headrace.decoding import Outcome, Pending, PendingScores
 from headrace.decoding.drafting import Widths
 
 _NOT_FINITE = "the model produced logits that are not finite"
@@ -31,7 +31,7 @@ class StepInFlight:
         counts[self.sampled], tokens[self.sampled] = self.counts, self.tokens
         failures = self._failures(counts, tokens)
         prompt_scores = {
-            index: join_scores([part.collect() for part in parts])
+            index: Scores.join([part.collect() for part in parts])
             for index, parts in self.prompt_scores.items()
         }
         if self.decoding is None and self.drafted is None:

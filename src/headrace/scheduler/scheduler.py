@@ -12,7 +12,6 @@ from headrace.cache import PrefixCache
 from headrace.cache.audit import require
 from headrace.cache.tables import Indexes
 from headrace.core.capacity import Capacity
-from headrace.core.errors import LaunchError
 from headrace.core.messages import Load, Outputs
 from headrace.core.plan import Plan, Result
 from headrace.core.request import Request
@@ -42,10 +41,6 @@ class Scheduler:
         share_prefixes: bool = True,
         tier: LowerTier | None = None,
     ) -> None:
-        if order not in ORDERS:
-            raise LaunchError(f"unknown schedule policy {order!r}; use {', '.join(ORDERS)}")
-        if not 0 <= conservativeness < math.inf:
-            raise LaunchError(f"schedule conservativeness must be 0 or more: {conservativeness}")
         self._capacity = capacity
         self._cache = cache
         self._max_queued = math.inf if max_queued is None else max_queued

@@ -55,7 +55,6 @@ class BeamDrafter(Drafter):
         self, stage: Stage, model: DraftModel, shape: DraftShape, costs: Costs | None
     ) -> None:
         capacity, ops = stage.capacity, stage.ops
-        self.branching = shape.branches > 1
         self._stage, self._shape, self._costs = stage, shape, costs
         self._project = model.logits
         self._heads = [

@@ -47,8 +47,6 @@ class Drafter(ABC):
 
     # The layers whose inputs the model should save, and where.
     taps: tuple[Sequence[int], Tensor] | None = None
-    # Whether its trees have side branches, whose KV must be moved when one is accepted.
-    branching = False
 
     @abstractmethod
     def record_all(self) -> None: ...

@@ -31,7 +31,7 @@ class EagleDrafter(BeamDrafter):
         super().__init__(stage, head, shape, costs)
         capacity, ops, channels = stage.capacity, stage.ops, head.hidden_size
         self.vocabulary = head.vocabulary
-        self._head = head
+        self._head, self._branching = head, shape.branches > 1
         self._features = stage.hidden
         if head.taps:
             tapped = capacity.step_tokens, len(head.taps) * channels
@@ -74,10 +74,10 @@ class EagleDrafter(BeamDrafter):
     def _forward(self, batch: Batch, sources: Tensor, first: bool) -> Tensor:
         ops, own = self._stage.ops, slice(len(sources))
         taken = self._taken[own]
-        if first or self.branching:
+        if first or self._branching:
             ops.copy_rows(self._before, taken, sources)
         hidden = self._head.forward(batch, taken, self._joined[own])
-        if self.branching:
+        if self._branching:
             ops.copy_rows(hidden, self._before[own])
         elif hidden is not taken:
             ops.copy_rows(hidden, taken)

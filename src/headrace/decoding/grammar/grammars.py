@@ -19,6 +19,7 @@ from torch import Tensor
 
 from headrace.core.arrays import Ints, Keys
 from headrace.core.capacity import Capacity
+from headrace.core.options import ServerArgs
 from headrace.core.plan import Arrival
 from headrace.core.request import Request
 from headrace.decoding.grammar.compiler import Compiler, Job
@@ -32,6 +33,7 @@ from headrace.kernels.reference import Ops
 # Waking the pool costs about as much as this many masks.
 _PARALLEL_MASKS = 8
 _MOST_THREADS = 12
+_COMPILE_S = 10.0
 
 
 @dataclass(eq=False)
@@ -73,31 +75,20 @@ def _children(drafts: list[int], ancestors: list[int]) -> list[list[tuple[int, i
 class Grammars(Rule):
     """Hand it to the scheduler as a gate and to the sampler as a rule.
 
-    The tokenizer is read when the first grammar comes. `compact` leaves out the space after
-    JSON's commas and colons. Jumping forward needs a capacity whose `max_width` is above 1.
+    The tokenizer is read when the first grammar comes. Jumping forward needs a capacity whose
+    `max_width` is above 1.
     """
 
-    def __init__(
-        self,
-        ops: Ops,
-        capacity: Capacity,
-        row_state: RowState,
-        *,
-        tokenizer_path: str,
-        revision: str | None = None,
-        download_dir: str | None = None,
-        compact: bool = False,
-        jump_forward: bool = True,
-        timeout_s: float = 10.0,
-    ) -> None:
+    def __init__(self, ops: Ops, capacity: Capacity, row_state: RowState, args: ServerArgs) -> None:
         super().__init__(capacity.rows)
         self._ops = ops
         self._row_state = row_state
         self._width = capacity.max_width
-        self._jumps = jump_forward and self._width > 1
-        load = partial(load_vocabulary, tokenizer_path, capacity.vocab_size, revision, download_dir)
+        self._jumps = not args.disable_jump_forward and self._width > 1
+        load = partial(load_vocabulary, args, capacity.vocab_size)
+        compact = args.constrained_json_disable_any_whitespace
         self._threads = _mask_threads()
-        self._compiler = Compiler(load, compact, timeout_s, most_lexers=3 * self._threads - 2)
+        self._compiler = Compiler(load, compact, _COMPILE_S, most_lexers=3 * self._threads - 2)
         self._uploads = EarlyUploads(ops.device)
         self._node_numbers = torch.arange(self._width, device=ops.device)
         self._chain = (1 << self._node_numbers).cumsum(0)

@@ -22,8 +22,9 @@ from headrace import gguf
 from headrace.core.arrays import Ints
 from headrace.core.media import language_fields
 from headrace.core.mirror import local_folder
+from headrace.core.options import ServerArgs
 
-_END_TOKEN_FILES = ("config.json", "generation_config.json", "tokenizer_config.json")
+_CONFIG_FILES = ("config.json", "generation_config.json")
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*tokens*.json", "*.model")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -134,41 +135,56 @@ class Vocabulary:
         return [self.byte_tokens[byte] for byte in text.encode() if byte in self.byte_tokens]
 
 
-def _end_tokens(folder: Path, tokenizer: Tokenizer) -> tuple[int, ...]:
-    found: set[Any] = set()
-    for path in filter(Path.exists, (folder / name for name in _END_TOKEN_FILES)):
-        config = json.loads(path.read_bytes())
-        for ids in (each.get("eos_token_id") for each in (config, language_fields(config))):
-            found.update(ids if isinstance(ids, list) else [ids])
-        if name := config.get("eos_token"):
-            found.add(tokenizer.token_to_id(name["content"] if isinstance(name, dict) else name))
-    return tuple(sorted({int(token) for token in found if token is not None}))
-
-
-def _folder(path: str, revision: str | None, download_dir: str | None) -> Path:
+def _folder(path: str, revision: str | None, download_dir: str | None, file: str) -> Path:
     if (folder := Path(local_folder(path, download_dir))).is_dir():
         return folder
-    # The API process has usually fetched it, and the Hub may have moved on since.
-    cached = try_to_load_from_cache(path, "tokenizer.json", download_dir, revision)
+    # The API process has usually fetched that file, and the Hub may have moved on since.
+    cached = try_to_load_from_cache(path, file, download_dir, revision)
     if isinstance(cached, str):
         return Path(cached).parent
-    files = [*_END_TOKEN_FILES, *_TOKENIZER_FILES]
+    files = [*_CONFIG_FILES, *_TOKENIZER_FILES]
     return Path(
         snapshot_download(path, revision=revision, cache_dir=download_dir, allow_patterns=files)
     )
 
 
-def load_vocabulary(
-    path: str, size: int, revision: str | None = None, download_dir: str | None = None
-) -> Vocabulary:
-    """From a folder, a GGUF file or a Hub name."""
-    if header := gguf.open_gguf(path, revision, download_dir):
-        return Vocabulary(gguf.build_tokenizer(header), size, gguf.end_tokens(header))
-    folder = _folder(path, revision, download_dir)
+def _read_json(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def _model_ends(args: ServerArgs) -> set[int]:
+    """The end tokens that the model names, wherever its tokenizer comes from."""
+    source = args.model_path, args.revision, args.download_dir
+    if header := gguf.open_gguf(*source):
+        config, generation = {}, gguf.generation_config(header)
+    else:
+        folder = _folder(*source, "config.json")
+        config, generation = (_read_json(folder / name) for name in _CONFIG_FILES)
+    config |= args.json_model_override_args or {}
+    stated = (each.get("eos_token_id") for each in (config, language_fields(config), generation))
+    listed = (ids if isinstance(ids, list) else [ids] for ids in stated)
+    return {int(token) for ids in listed for token in ids if token is not None}
+
+
+def _load_tokenizer(args: ServerArgs) -> tuple[Tokenizer, str | None]:
+    """From a folder, a GGUF file or a Hub name. With the text of its end token."""
+    path = args.tokenizer_path or args.model_path
+    source = path, args.revision if path == args.model_path else None, args.download_dir
+    if header := gguf.open_gguf(*source):
+        return gguf.build_tokenizer(header), gguf.tokenizer_settings(header).get("eos_token")
+    folder = _folder(*source, "tokenizer.json")
     if (folder / "tokenizer.json").exists():
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     else:
         from transformers import AutoTokenizer  # takes seconds to import
 
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
-    return Vocabulary(tokenizer, size, _end_tokens(folder, tokenizer))
+    end = _read_json(folder / "tokenizer_config.json").get("eos_token")
+    return tokenizer, end["content"] if isinstance(end, dict) else end
+
+
+def load_vocabulary(args: ServerArgs, size: int) -> Vocabulary:
+    (tokenizer, end), ends = _load_tokenizer(args), _model_ends(args)
+    if end and (token := tokenizer.token_to_id(end)) is not None:
+        ends.add(token)
+    return Vocabulary(tokenizer, size, tuple(sorted(ends)))

@@ -6,8 +6,9 @@ runner keeps to the rest. The pages enter the tree only when the device is done 
 
 import logging
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from msgspec.structs import replace
 from headrace.cache import PrefixCache
 from headrace.cache.lease import Hit
 from headrace.core.errors import LaunchError
-from headrace.core.messages import Call, Reply
+from headrace.core.messages import Event, Outputs
 from headrace.core.plan import PageWrites, Plan
 from headrace.core.request import Request
 from headrace.core.seams import Ranks, Step
@@ -24,7 +25,6 @@ from headrace.engine.rank import RankParts
 from headrace.kernels.accelerator import is_nvidia
 from headrace.kernels.reference import Ops
 from headrace.runner.prompts import CHUNKS_IN_FLIGHT, Launched, PromptRunner, Shares
-from headrace.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class _Job:
 class Lane:
     """The last gate. It takes one prompt at a time, and lets by whatever it would not help."""
 
-    scheduler: Scheduler
+    _loop: Loop
 
     def __init__(self, cache: PrefixCache, runner: PromptRunner, shares: Shares) -> None:
         self.runner, self.shares = runner, shares
@@ -54,6 +54,12 @@ class Lane:
         self._cache = cache
         self._job: _Job | None = None
         self._next: set[int] = set()  # the keys that wait for their turn
+
+    def attach(self, loop: Loop) -> None:
+        """Once the loop has all its controls."""
+        self._loop, loop.ranks = loop, _Confined(loop.ranks, self)
+        for name, control in loop.controls.items():
+            loop.controls[name] = partial(self._make_way, name, control)
 
     @property
     def busy(self) -> bool:
@@ -84,6 +90,12 @@ class Lane:
             self._job = None
             self._cache.release(self._cache.spare_row)
 
+    def _make_way(self, name: str, control: Callable[..., Any], /, **arguments: Any) -> Any:
+        # These may change the weights or the cache. The others are too frequent to wait.
+        if self._loop.paused or name in ("tend", "audit"):
+            self.stop()
+        return control(**arguments)
+
     def _whole_pages(self, request: Request) -> int:
         """Those before the last token, which the runner must compute in order to sample."""
         return (len(request.tokens) - 1) // self._cache.tree.page_size
@@ -97,8 +109,9 @@ class Lane:
         return hit if missing * self._cache.tree.page_size >= _LEAST_TOKENS else None
 
     def _begin(self, request: Request) -> None:
-        cache, running = self._cache, self.scheduler.load().running
-        if not running or self.scheduler.past_gates - running > _SHORT_QUEUE:
+        cache, scheduler = self._cache, self._loop.scheduler
+        running = scheduler.load().running
+        if not running or scheduler.past_gates - running > _SHORT_QUEUE:
             return
         if (hit := self._worthwhile(request)) is None:
             return
@@ -142,39 +155,25 @@ class _Confined:
             return self.ranks.launch(plan)
 
 
-class MultiplexedLoop(Loop):
-    def __init__(
-        self,
-        lane: Lane,
-        scheduler: Scheduler,
-        ranks: Ranks,
-        depth: int,
-        controls: Mapping[str, Callable[..., Any]],
-    ) -> None:
-        super().__init__(scheduler, _Confined(ranks, lane), depth, controls)
-        self.lane, lane.scheduler = lane, scheduler
+class LaneChannel:
+    """What the lane computed for a request does not count among its cached tokens."""
 
-    def _answer(self, call: Call) -> Reply:
-        # These may change the weights or the cache. The others are too frequent to wait.
-        if self.paused or call.name in ("tend", "audit"):
-            self.lane.stop()
-        return super()._answer(call)
+    def __init__(self, lane: Lane, channel: Channel) -> None:
+        self.receive = channel.receive
+        self._send, self._found = channel.send, lane.found
 
-    def _report(self, channel: Channel) -> None:
-        """What the lane computed for a request does not count among its cached tokens."""
-        if (outputs := self.scheduler.take_outputs()) is None:
-            return
-        for index, start in enumerate(outputs.starts):
-            found = self.lane.found.get(start.key, start.cached_tokens)
-            outputs.starts[index] = replace(start, cached_tokens=min(found, start.cached_tokens))
-        for finish in outputs.finishes:
-            self.lane.found.pop(finish.key, None)
-        channel.send(outputs)
+    def send(self, event: Event) -> None:
+        if isinstance(event, Outputs):
+            for index, start in enumerate(event.starts):
+                found = self._found.get(start.key, start.cached_tokens)
+                event.starts[index] = replace(start, cached_tokens=min(found, start.cached_tokens))
+            for finish in event.finishes:
+                self._found.pop(finish.key, None)
+        self._send(event)
 
 
-def make_lane(parts: RankParts, cache: PrefixCache, generates: bool) -> Lane:
+def make_lane(parts: RankParts, cache: PrefixCache) -> Lane:
     args, model = parts.args, parts.spans.model
-    assert generates, "`fit_options` refuses the models that a lane cannot serve"
     shares = divide_device(parts.ops, args.pdmux_prefill_sms)
     recorded = not args.disable_prefill_cuda_graph
     runner = PromptRunner(model, parts.capacity, parts.state, shares, recorded)

@@ -6,14 +6,16 @@ from dataclasses import replace
 import torch
 
 from headrace.core.errors import LaunchError
+from headrace.core.foreign_options import flag_of
 from headrace.core.media import family_of, why_text_only
 from headrace.core.options import ServerArgs
 from headrace.core.pooling import Pooling
-from headrace.engine.fitting import memory
+from headrace.engine.fitting import devices, memory, sizing
 from headrace.engine.fitting.devices import Defaults
+from headrace.engine.ranks.participant import share_device
 from headrace.engine.tiers import host_memory
 from headrace.kernels.accelerator import detected, is_nvidia
-from headrace.models import Checkpoint, Decoder, outline_model
+from headrace.models import Checkpoint, Decoder, outline_model, weight_bytes
 from headrace.parallel import Mesh
 from headrace.runner.routes import log_routes
 
@@ -21,6 +23,28 @@ log = logging.getLogger(__name__)
 
 # The steps whose pages may be held at once, with some to spare.
 _STEPS_OF_PAGES = 4
+
+
+def check_layout(args: ServerArgs, checkpoint: Checkpoint, device: torch.device) -> None:
+    """Refuse ranks that the model cannot be divided among, or that their devices cannot hold."""
+    config = checkpoint.config
+    dtype = devices.choose_dtype(args, config.dtype)
+    if args.ep_size > 1 or args.enable_two_batch_overlap:
+        _check_experts(args, outline_model(config, dtype, Mesh.of(args), context_tokens=1))
+    meshes = [Mesh.of(args, rank) for rank in range(args.node_ranks)]
+    shares = [weight_bytes(config, dtype, mesh) - sizing.offload_bytes(args) for mesh in meshes]
+    needed_bytes = sum(shares) if share_device(args, device) else max(shares)
+    found = memory.measure(device)
+    sizing.check_weights_fit(needed_bytes, found)
+    sizing.check_fraction(args, needed_bytes, found)
+
+
+def _check_experts(args: ServerArgs, model: Decoder) -> None:
+    if args.ep_size > 1 and not model.has_experts:
+        raise LaunchError("This model has no experts for --ep-size to divide; remove it")
+    for name in ("enable_two_batch_overlap", "enable_eplb"):
+        if getattr(args, name) and not any(block.experts for block in model.blocks):
+            raise LaunchError(f"This model has no layers of experts alone; remove {flag_of(name)}")
 
 
 def fit_options(args: ServerArgs, checkpoint: Checkpoint, defaults: Defaults) -> ServerArgs:

@@ -26,6 +26,10 @@ def context_tokens(args: ServerArgs, trained_tokens: int) -> int:
     return args.context_length or trained_tokens
 
 
+def offload_bytes(args: ServerArgs) -> int:
+    return int(args.cpu_offload_gb * GIB)
+
+
 def check_weights_fit(weight_bytes: int, memory: Memory) -> None:
     if weight_bytes > memory.free_bytes:
         raise LaunchError(

@@ -131,42 +131,42 @@ def _obey(
     member: Member,
     parts: RankParts,
     copier: Copier | None = None,
-    weights: Keeper | None = None,
+    keeper: Keeper | None = None,
     balancer: Balancer | None = None,
 ) -> None:
     runner = parts.runner
     flight: deque[Step] = deque()
-    keeper = None if parts.grammars is None else _Gatekeeper(member, parts.grammars)
+    gate = None if parts.grammars is None else _Gatekeeper(member, parts.grammars)
     while True:
-        match order := member.next_order(_GATE_POLL_MS if keeper and keeper.waiting else None):
+        match order := member.next_order(_GATE_POLL_MS if gate and gate.waiting else None):
             case Done():
                 return
             case Launch(plan=plan) if isinstance(runner, Follower):
                 runner.follow(plan, order.handovers)
             case Launch(plan=plan) if member.mesh.dp_size > 1:
                 flight.append(launch_own(parts, plan))
+            case Launch(plan=plan) if not isinstance(runner, Follower):
+                result = runner.launch(plan).wait()
+                member.answer(Stepped(result, runner.hand_over(plan, result)))
             case Collect():
                 member.answer(Stepped(flight.popleft().wait(), None))
             case Rebalance() if balancer:
                 balancer.rebalance()
-            case Launch(plan=plan) if not isinstance(runner, Follower):
-                result = runner.launch(plan).wait()
-                member.answer(Stepped(result, runner.hand_over(plan, result)))
             case Move() if copier:
                 if isinstance(runner, Follower):
                     runner.catch_up(order.handovers)
                 copier.obey(order.copy)
             case Probe():
                 member.answer(Pace(probe(member.device)))
-            case Acquire() | Release() if keeper:
-                keeper.obey(order)
-            case Tend() if weights:
+            case Acquire() | Release() if gate:
+                gate.obey(order)
+            case Tend() if keeper:
                 with suppress(RequestError):  # rank 0 reports it
-                    weights.obey(order.order)
+                    keeper.obey(order.order)
             case StockAdapter() if parts.shelf:
                 with suppress(RequestError):  # rank 0 reports it
                     parts.shelf.stock(order.source, order.folder, order.wanted)
             case DropAdapter() if parts.shelf:
                 parts.shelf.drop(order.identity)
-        if keeper:
-            keeper.ask()
+        if gate:
+            gate.ask()

@@ -1,8 +1,6 @@
 """The team as the loop and the scheduler see it: one device, and one gate."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from headrace.core.copies import CopyOrder
 from headrace.core.errors import RequestError
@@ -10,13 +8,12 @@ from headrace.core.messages import Command, Event
 from headrace.core.plan import Plan, Result
 from headrace.core.request import Request
 from headrace.core.seams import Ranks, Step
-from headrace.engine.loop import Channel, Loop
+from headrace.engine.loop import Channel
 from headrace.engine.ranks.messages import Acquire, Launch, Move, Release
 from headrace.engine.ranks.team import Team
 from headrace.runner import Follower, Pooler, Runner
 from headrace.runner.copier import Copier
 from headrace.runner.handover import Handover
-from headrace.scheduler import Scheduler
 
 # How soon an idle engine notices that a rank has died.
 _IDLE_CHECK_S = 1.0
@@ -111,26 +108,10 @@ class RemoteGrammars:
             self.team.tell(self.rank, Release(request.key))
 
 
-class WatchfulLoop(Loop):
-    """The same loop, which does not sleep through the death of a rank."""
-
-    def __init__(
-        self,
-        team: Team,
-        scheduler: Scheduler,
-        ranks: Ranks,
-        depth: int,
-        controls: Mapping[str, Callable[..., Any]],
-    ) -> None:
-        super().__init__(scheduler, ranks, depth, controls)
-        self._team = team
-
-    def run(self, channel: Channel) -> None:
-        super().run(_WatchfulChannel(self._team, channel))
-
-
 @dataclass(frozen=True)
-class _WatchfulChannel:
+class WatchfulChannel:
+    """Keeps the loop from sleeping through the death of a rank."""
+
     team: Team
     channel: Channel
 
