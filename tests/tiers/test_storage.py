@@ -133,7 +133,7 @@ def test_requests_that_wait_for_a_tier_during_an_update_get_no_old_page(tiny_mod
         engine.finish(answers)
     assert waiting
     for prompt, answer in waiting:
-        wanted = reference_logprobs(updated, prompt)[-1].max()
+        wanted = reference_logprobs(updated, prompt)[-1].max().item()
         assert answer.scores.logprobs[0] == pytest.approx(wanted, abs=2e-4)
 
 
