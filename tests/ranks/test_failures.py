@@ -71,7 +71,7 @@ def test_pools_are_the_least_and_a_dead_stage_is_noticed(tiny_model, monkeypatch
         assert answer.tokens == reference_greedy(tiny_model, [5, 6], 4)
         ranks_of()[0].kill()
         with pytest.raises(RankError, match="rank 1 was killed"):
-            engine.loop.run(Silence())
+            engine.assembly.serve(Silence())
         with pytest.raises(RankError, match="rank 1 was killed"):
             engine.run([request([5])])
 
