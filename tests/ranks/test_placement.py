@@ -62,6 +62,6 @@ def test_running_ranks_are_bound_and_compared(tiny_model, monkeypatch, caplog, l
                 with suppress(ProcessLookupError):  # a worker of an earlier pool has just ended
                     assert os.sched_getaffinity(thread.id) == cores.share_of(allowed, rank, 2)
         engine.scheduler.add(request([5, 6], 12))
-        engine.loop.run(UntilIdle())
+        engine.assembly.serve(UntilIdle())
     assert caplog.text.count("Rank 0 takes") == 1
     assert os.sched_getaffinity(0) == allowed
