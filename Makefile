@@ -26,7 +26,7 @@ amd: .venv/installed-dev
 # Python is not built with the sanitizer, so its library has to be loaded first.
 sanitize: .venv/installed-dev
 	cmake -B build/sanitized -DCMAKE_CXX_FLAGS='-fsanitize=address -g1'
-	cmake --build build/sanitized --parallel 2
+	cmake --build build/sanitized --parallel 2 $(ISA:%=--target headrace_%)
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p tests.kernels.sanitized --capture=sys \
 	    tests/kernels tests/lora/test_kernels.py -k 'cpu and not gpu and not temporaries and not reused' $(ARGS)

@@ -37,7 +37,7 @@ def kernels_in_source():
     """The names of all that are launched on a grid."""
     sources = [path.read_text() for path in Path(gpu.__file__).parent.rglob("*.py")]
     jitted = set(re.findall(r"^@triton\.jit.*\ndef (\w+)", "".join(sources), re.MULTILINE))
-    return jitted & set(re.findall(r"(?m)^ +(\w+)\[", "".join(sources)))
+    return jitted & set(re.findall(r"(?m)^ +(?:\w+\.)?(\w+)\[", "".join(sources)))
 
 
 def main(most_variants=2):
