@@ -54,10 +54,7 @@ class Attention:
     ) -> None:
         self.ops, self.mix = scope.ops, mix
         queries, keys = share_heads(heads, scope.mesh)
-        # A window that no sequence outgrows hides nothing, and full attention shares more work.
-        window = heads.window if heads.window and heads.window < scope.context_tokens else None
-        shape = len(queries.own), len(keys.own), heads.head_dim
-        self.heads = Heads(*shape, window, chunked=heads.chunked and window is not None)
+        self.heads = own_heads(heads, queries, keys, scope.context_tokens)
         self.group = KVGroup(1, **vars(self.heads), all_kv_heads=heads.kv_heads)
         self.rope = None if rotary is None else scope.rope(rotary)
         self.norms, self.units = norms, scope.kv_units(keys)
@@ -128,6 +125,14 @@ class Attention:
         """Write the tokens' keys and values, and return their queries."""
         qkv, place = self.qkv(x, norm), (self.heads, pages, paging, tokens)
         return self.ops.store_kv(qkv, *place, self.rope, self.norms, self.units)
+
+
+def own_heads(heads: Heads, queries: Share, keys: Share, context_tokens: int) -> Heads:
+    """This rank's share of a layer's heads."""
+    # A window that no sequence outgrows hides nothing, and full attention shares more work.
+    window = heads.window if heads.window and heads.window < context_tokens else None
+    shape = len(queries.own), len(keys.own), heads.head_dim
+    return Heads(*shape, window, chunked=heads.chunked and window is not None)
 
 
 def _grouped(name: str, heads: Heads, queries: Share, keys: Share) -> list[tuple[str, Share]]:

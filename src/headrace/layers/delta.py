@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from headrace.core.capacity import KVGroup
@@ -11,7 +10,7 @@ from headrace.core.errors import LaunchError
 from headrace.kernels.operands import Activation, DeltaRule, Norm, Paging, Tokens
 from headrace.layers.linear import ColumnLinear, RowLinear
 from headrace.layers.sharding import Share
-from headrace.layers.weights import Scope, Weight
+from headrace.layers.weights import Scope
 
 
 @dataclass(frozen=True)
@@ -53,24 +52,19 @@ class GatedDelta:
                 "Use --tp-size 1 and --pp-size 1."
             )
 
-        def parameter(name: str, *shape: int, neutral: float = 0.0) -> Tensor:
-            """In float32, as some checkpoints keep these whatever their other weights are."""
-            tensor = scope.ops.zeros(shape, torch.float32)
-            scope.declare(Weight(name, tuple(map(Share.whole, shape)), tensor, neutral=neutral))
-            return tensor
-
         self.ops = scope.ops
         self.inputs = ColumnLinear(scope, hidden_size, inputs, placed=True)
+        # Some checkpoints keep these in float32, whatever their other weights are.
         self.rule = DeltaRule(
             heads.key_heads,
             heads.value_heads,
             heads.key_dim,
             heads.value_dim,
-            convolution=parameter("conv1d.weight", heads.convolved, 1, heads.taps),
+            convolution=scope.exact("conv1d.weight", heads.convolved, 1, heads.taps),
             activation=activation,
-            log_decay=parameter("A_log", heads.value_heads),
-            interval_bias=parameter("dt_bias", heads.value_heads),
-            norm=Norm(parameter("norm.weight", heads.value_dim, neutral=1.0), eps),
+            log_decay=scope.exact("A_log", heads.value_heads),
+            interval_bias=scope.exact("dt_bias", heads.value_heads),
+            norm=Norm(scope.exact("norm.weight", heads.value_dim, neutral=1.0), eps),
         )
         self.output = RowLinear(scope / "out_proj", Share.whole(heads.values), hidden_size)
         self.group = KVGroup.recurrent(1, self.rule.state_size)

@@ -9,7 +9,8 @@ from torch import Tensor
 from headrace.kernels.long_context import DualChunks
 from headrace.kernels.operands import Paging, Tokens
 from headrace.layers.attention import Attention
-from headrace.layers.rope import Count, Rotary, Size
+from headrace.layers.ranges import Count, Size
+from headrace.layers.rope import Rotary
 from headrace.layers.weights import Scope
 
 

@@ -203,8 +203,7 @@ def _router(
     correction = None
     if rule.corrected:
         # Its values differ by less than bfloat16 can tell apart.
-        correction = ops.zeros((rule.experts,), torch.float32)
-        scope.declare(Weight(f"{name}.e_score_correction_bias", (experts,), correction))
+        correction = scope.exact(f"{name}.e_score_correction_bias", rule.experts)
     logit_bias = scope.vector(f"{name}.bias", rule.experts) if bias else None
     return Router(rule, matrix, logit_bias, correction, shared, bool(shared_gate))
 

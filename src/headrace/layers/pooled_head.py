@@ -8,8 +8,7 @@ from torch.nn import functional
 
 from headrace.core.pooling import Dense, Pooling
 from headrace.layers.decoder import Decoder
-from headrace.layers.sharding import Share
-from headrace.layers.weights import Scope, Weight
+from headrace.layers.weights import Scope
 
 
 class PooledHead:
@@ -30,12 +29,7 @@ class PooledHead:
 
 
 def _dense(scope: Scope, dense: Dense) -> Callable[[Tensor], Tensor]:
-    def declared(name: str, *shape: int) -> Tensor:
-        tensor = scope.ops.zeros(shape, torch.float32)
-        scope.declare(Weight(name, tuple(map(Share.whole, shape)), tensor))
-        return tensor
-
-    weight = declared("weight", dense.outputs, dense.inputs)
-    bias = declared("bias", dense.outputs) if dense.bias else None
+    weight = scope.exact("weight", dense.outputs, dense.inputs)
+    bias = scope.exact("bias", dense.outputs) if dense.bias else None
     activate = getattr(torch.nn, dense.activation)()
     return lambda x: activate(functional.linear(x, weight, bias))

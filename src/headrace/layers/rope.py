@@ -6,16 +6,13 @@ the sequence is worked out once, for a sequence that fills the served context.
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, TypeAlias
+from typing import TypeAlias
 
 import torch
-from msgspec import Meta, Struct
+from msgspec import Struct
 from torch import Tensor
 
-Count: TypeAlias = Annotated[int, Meta(gt=0)]
-Size: TypeAlias = Annotated[int, Meta(ge=0)]
-Positive: TypeAlias = Annotated[float, Meta(gt=0)]
-Fraction: TypeAlias = Annotated[float, Meta(gt=0, le=1)]
+from headrace.layers.ranges import Count, Fraction, Positive
 
 
 class Unscaled(Struct, frozen=True, kw_only=True, tag_field="rope_type", tag="default"):

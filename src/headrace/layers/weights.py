@@ -119,9 +119,18 @@ class Scope:
         return self.adapters.claim(named, gated, self.held)
 
     def vector(self, name: str, size: int, neutral: float = 0.0) -> Tensor:
-        vector = self.ops.zeros((size,), self.ops.activations)
-        self.declare(Weight(name, (Share.whole(size),), vector, neutral=neutral))
-        return vector
+        return self._whole(name, (size,), self.ops.activations, neutral)
+
+    def exact(self, name: str, *shape: int, neutral: float = 0.0) -> Tensor:
+        """A small weight that stays float32, whatever the model's precision."""
+        return self._whole(name, shape, torch.float32, neutral)
+
+    def _whole(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, neutral: float
+    ) -> Tensor:
+        tensor = self.ops.zeros(shape, dtype)
+        self.declare(Weight(name, tuple(map(Share.whole, shape)), tensor, neutral=neutral))
+        return tensor
 
     def rms_norm(self, size: int, eps: float, offset: float = 0.0) -> Norm:
         return Norm(self.vector("weight", size, neutral=1.0 - offset), eps, offset=offset)

@@ -14,9 +14,8 @@ from headrace.core.errors import LaunchError, RequestError
 from headrace.layers.lora import Pairs
 from headrace.models.config import DecoderConfig
 from headrace.models.formats import TensorFile, open_tensors
-from headrace.models.registry import ARCHITECTURES
+from headrace.models.registry import weight_name
 from headrace.models.repository import Repository
-from headrace.models.wrapped import unwrapped_name
 
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 # These describe the training, or say what the tensors show anyway.
@@ -69,9 +68,9 @@ def read_adapter(folder: str, config: DecoderConfig) -> Pairs:
 
 def identify(name: str, pairs: Pairs) -> str:
     digest = hashlib.sha256(ascii(name).encode())
-    for weight_name, pair in sorted(pairs.items()):
+    for adapted, pair in sorted(pairs.items()):
         for matrix in pair:
-            digest.update(f"{weight_name} {list(matrix.shape)}".encode())
+            digest.update(f"{adapted} {list(matrix.shape)}".encode())
             digest.update(matrix.contiguous().numpy().data)
     return digest.hexdigest()[:32]
 
@@ -89,7 +88,8 @@ def _read(folder: Path, config: DecoderConfig) -> Pairs:
         if not len(a) == b.shape[1] == rank > 0:
             shapes = f"{list(a.shape)} and {list(b.shape)}"
             raise RequestError(f"{module} is {shapes}, but {CONFIG_FILE} gives it rank {rank}")
-        if (name := _weight_name(module, config)) in pairs:
+        stored = f"{module}.weight"
+        if (name := weight_name(config, stored) or stored) in pairs:
             raise RequestError(f"it adapts {module} under two names")
         pairs[name] = a, b * scaling.scale(module)
     if not pairs:
@@ -116,9 +116,3 @@ def _by_module(file: TensorFile) -> dict[str, dict[str, Tensor]]:
             raise RequestError(f"{name} must hold floating-point numbers")
         modules.setdefault(found[1], {})[found[2]] = matrix.float()
     return modules
-
-
-def _weight_name(module: str, config: DecoderConfig) -> str:
-    stored = f"{module}.weight"
-    name = unwrapped_name(stored) if config.wrapped else stored
-    return (name and ARCHITECTURES[config.architecture].weight_name(name)) or stored

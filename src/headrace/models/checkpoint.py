@@ -18,9 +18,8 @@ from headrace.models.config import DecoderConfig
 from headrace.models.fallback import FallbackConfig, parse_fallback
 from headrace.models.pooling import parse_pooling, pools
 from headrace.models.quantization import QuantizedTensors, Scheme, coding_at_load, read_scheme
-from headrace.models.registry import ARCHITECTURES, known_architecture, parse_config
+from headrace.models.registry import known_architecture, parse_config, weight_name
 from headrace.models.repository import Repository, is_inside
-from headrace.models.wrapped import unwrapped_name
 
 if TYPE_CHECKING:
     from headrace.models.gguf import GgufTensors
@@ -55,9 +54,9 @@ class Checkpoint:
         return isinstance(self.config, FallbackConfig)
 
     def weight_name(self, stored_name: str) -> str | None:
-        """What the model calls a tensor, or None if it is none of its weights."""
-        name = unwrapped_name(stored_name) if self.config.wrapped else stored_name
-        return name and ARCHITECTURES[self.config.architecture].weight_name(name)
+        """What the model calls a tensor, or None if the model does without it."""
+        name = weight_name(self.config, stored_name)
+        return None if name is None or name.startswith(self.config.skipped_tensors) else name
 
     def weight_files(self) -> list[Path]:
         """One set of weights, downloaded if need be."""

@@ -13,7 +13,8 @@ from headrace.core.errors import LaunchError
 from headrace.kernels.operands import Activation, Heads, Routing
 from headrace.layers.codings import Codings
 from headrace.layers.prediction import PredictionNames
-from headrace.layers.rope import Count, Scaling, Size
+from headrace.layers.ranges import Count, Size
+from headrace.layers.rope import Scaling
 from headrace.models.fused_experts import Fusion
 
 ActivationName: TypeAlias = Literal[

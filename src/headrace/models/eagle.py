@@ -15,7 +15,7 @@ from headrace.layers.batch import Batch
 from headrace.layers.decoder import Decoder
 from headrace.layers.embedding import Vocabulary
 from headrace.layers.linear import ColumnLinear, RowLinear
-from headrace.layers.rope import Count
+from headrace.layers.ranges import Count
 from headrace.layers.sharding import Share
 from headrace.layers.weights import Scope
 from headrace.models.families.llama import LlamaConfig, mlp

@@ -50,11 +50,11 @@ def load_eagle(
     """
     offsets = tensors.pop("d2t", None) if tensors else None
     kind = Eagle3 if config.architecture == "EAGLE3" else Eagle
-    lacking = [name for name in _held_elsewhere(target) if name not in (tensors or ())]
+    tables = {_EMBEDDING: target.embedding, _HEAD: target.head}
+    lacking = [x for x, table in tables.items() if not table.is_whole and x not in (tensors or ())]
     if tensors is not None and lacking:
         theirs = model_tensors(target, source) or {}
-        names = {_EMBEDDING: target.embedding.name, _HEAD: target.head.name}
-        tensors |= {name: theirs[names[name]] for name in lacking}
+        tensors |= {name: theirs[tables[name].name] for name in lacking}
     head = kind(Scope(target.ops, Mesh(), context_tokens), config, target, tensors or lacking)
     if offsets is not None:
         head.vocabulary = _tokens_of_logits(offsets, head, target).to(target.ops.device)
@@ -64,13 +64,6 @@ def load_eagle(
         head.vocabulary = torch.arange(head.vocab_size, dtype=torch.int32, device=head.ops.device)
     fill_weights(head, tensors)
     return head
-
-
-def _held_elsewhere(target: Decoder) -> list[str]:
-    """The tables of which the last stage's first rank has a part, or nothing."""
-    if target.mesh.tp_size > 1:
-        return [_EMBEDDING, _HEAD]
-    return [] if target.mesh.is_first_stage or target.tied else [_EMBEDDING]
 
 
 def _weight_name(stored_name: str) -> str | None:

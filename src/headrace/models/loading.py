@@ -3,7 +3,7 @@
 import logging
 import sys
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from math import prod
@@ -21,7 +21,7 @@ from headrace.layers.weights import Weight
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.fallback import Fallback
 from headrace.models.formats import TensorFile, open_tensors, reading_into
-from headrace.models.fused_experts import Unfused
+from headrace.models.fused_experts import Fusion, Unfused
 from headrace.models.repository import Repository
 from headrace.models.sentence_files import dense_file
 from headrace.parallel import Mesh
@@ -81,21 +81,16 @@ def load_weights(model: Decoder, checkpoint: Checkpoint, seed: int = 0) -> None:
 def model_tensors(
     model: Decoder, checkpoint: Checkpoint, may_untie: bool = True
 ) -> dict[str, Stored] | None:
-    skipped = checkpoint.config.skipped_tensors
-
-    def weight_name(stored_name: str) -> str | None:
-        name = checkpoint.weight_name(stored_name)
-        return None if name is None or name.startswith(skipped) else name
-
-    tensors = list_tensors(checkpoint, weight_name)
-    if tensors is not None and checkpoint.quantized is not None:
-        idle = {weight_name(name) for name in checkpoint.quantized.zero_biases}
+    """Those that belong to the model, or None for the `dummy` format."""
+    if (tensors := list_tensors(checkpoint, checkpoint.weight_name)) is None:
+        return None
+    if checkpoint.quantized is not None:
+        idle = set(map(checkpoint.weight_name, checkpoint.quantized.zero_biases))
         idle -= {weight.name for weight in model.weights}
         tensors = {name: tensor for name, tensor in tensors.items() if name not in idle}
-    if tensors is not None and checkpoint.pooling is not None:
+    if checkpoint.pooling is not None:
         return _for_pooling(model, checkpoint.repository, tensors)
-    if tensors is not None:
-        settle_head(model, tensors, may_untie)
+    settle_head(model, tensors, may_untie)
     return tensors
 
 
@@ -114,14 +109,20 @@ def list_tensors(
     """The stored tensors by the model's names for them, or None for the `dummy` format."""
     if checkpoint.load_format == "dummy":
         return None
-    tensors: dict[str, Stored] = {}
     quantized = checkpoint.quantized
-    for source in [quantized] if quantized else map(open_tensors, checkpoint.weight_files()):
-        file = Unfused(source, checkpoint.config.fused_experts)
+    sources = [quantized] if quantized else map(open_tensors, checkpoint.weight_files())
+    return name_tensors(sources, checkpoint.config.fused_experts, weight_name)
+
+
+def name_tensors(
+    sources: Iterable[TensorFile], fusion: Fusion, weight_name: Callable[[str], str | None]
+) -> dict[str, Stored]:
+    tensors: dict[str, Stored] = {}
+    for file in (Unfused(source, fusion) for source in sources):
         for stored_name in file.shapes:
             name = weight_name(stored_name)
             if name in tensors:
-                raise LaunchError(f"The checkpoint holds {name} twice. Keep one set of weights.")
+                raise LaunchError(f"The tensors hold {name} twice. Keep one set of weights.")
             if name is not None:
                 tensors[name] = Stored(file, stored_name)
     return tensors

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from headrace.core.errors import LaunchError
 from headrace.core.pooling import Dense, Normalize, Pooling
-from headrace.layers.rope import Count
+from headrace.layers.ranges import Count
 from headrace.models.config import DecoderConfig, architecture_names
 from headrace.models.families.bert import BertConfig
 from headrace.models.registry import ARCHITECTURES, parse_config

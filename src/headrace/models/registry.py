@@ -15,7 +15,7 @@ from headrace.layers.lora import AdapterSlots
 from headrace.layers.weights import Scope
 from headrace.models.config import DecoderConfig, architecture_names, respell
 from headrace.models.fallback import Fallback, FallbackConfig
-from headrace.models.wrapped import unwrap
+from headrace.models.wrapped import unwrap, unwrapped_name
 from headrace.parallel import Mesh
 
 Config = TypeVar("Config", bound=DecoderConfig)
@@ -29,14 +29,6 @@ class Architecture:
     build: Build[Any]
     renames: Mapping[str, str]
     extras: str
-
-    def weight_name(self, stored_name: str) -> str | None:
-        """What the model calls a tensor of a checkpoint, or None if it is not a weight."""
-        if re.search(self.extras, stored_name):
-            return None
-        for pattern, replacement in self.renames.items():
-            stored_name = re.sub(pattern, replacement, stored_name)
-        return stored_name
 
 
 ARCHITECTURES: dict[str, Architecture] = {}
@@ -61,6 +53,17 @@ def architecture(
         return build
 
     return register
+
+
+def weight_name(config: DecoderConfig, stored_name: str) -> str | None:
+    """What the model calls a tensor of its checkpoint, or None if it is none of its weights."""
+    family = ARCHITECTURES[config.architecture]
+    name = unwrapped_name(stored_name) if config.wrapped else stored_name
+    if name is None or re.search(family.extras, name):
+        return None
+    for pattern, replacement in family.renames.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def parse_config(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> DecoderConfig:

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from headrace.core.errors import LaunchError
 from headrace.core.pooling import Dense, Function, Mode, Normalize, Pooling
-from headrace.layers.rope import Count
+from headrace.layers.ranges import Count
 from headrace.models.repository import Repository, is_inside
 
 logger = logging.getLogger(__name__)

@@ -14,8 +14,14 @@ from headrace.layers.decoder import Decoder
 from headrace.layers.weights import Weight
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.formats import TensorFile, open_tensors
-from headrace.models.fused_experts import Unfused
-from headrace.models.loading import Stored, fill_weights, find_faults, model_tensors, settle_head
+from headrace.models.loading import (
+    Stored,
+    fill_weights,
+    find_faults,
+    model_tensors,
+    name_tensors,
+    settle_head,
+)
 from headrace.parallel import Mesh
 
 
@@ -55,13 +61,7 @@ def whole_update(model: Decoder, served: Checkpoint, other: Checkpoint) -> dict[
 
 def partial_update(model: Decoder, served: Checkpoint, source: TensorFile) -> dict[str, Stored]:
     """Checked tensors for some of the weights."""
-    file, tensors = Unfused(source, served.config.fused_experts), {}
-    for stored_name in file.shapes:
-        name = served.weight_name(stored_name)
-        if name in tensors:
-            raise RequestError(f"the update holds {name} twice")
-        if name is not None and not name.startswith(served.config.skipped_tensors):
-            tensors[name] = Stored(file, stored_name)
+    tensors = name_tensors([source], served.config.fused_experts, served.weight_name)
     settle_head(model, tensors, may_untie=False)
     _check([weight for weight in model.weights if weight.name in tensors], tensors)
     return tensors

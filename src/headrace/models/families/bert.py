@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
-from msgspec import Meta
 from torch import Tensor
 
 from headrace.kernels.operands import Norm, Paging, Tokens
@@ -14,7 +13,7 @@ from headrace.layers.block import Block
 from headrace.layers.decoder import Decoder, Names
 from headrace.layers.embedding import Vocabulary
 from headrace.layers.mlp import MLP
-from headrace.layers.rope import Count, Positive
+from headrace.layers.ranges import Count, Positive, Size
 from headrace.layers.sharding import Share
 from headrace.layers.weights import Scope, Weight
 from headrace.models.config import ACTIVATIONS, ActivationName, DecoderConfig
@@ -55,7 +54,7 @@ class RobertaConfig(BertConfig, frozen=True, kw_only=True):
     classifier_names: ClassVar[tuple[str, str]] = "classifier.dense", "classifier.out_proj"
 
     vocab_size: Count = 50265
-    pad_token_id: Annotated[int, Meta(ge=0)] = 1
+    pad_token_id: Size = 1
 
     @property
     def first_position(self) -> int:

@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import ClassVar, Literal, TypeAlias
 
 from headrace.kernels.operands import Routing
-from headrace.layers.block import Block, FeedForward
+from headrace.layers.block import FeedForward
 from headrace.layers.decoder import Decoder
 from headrace.layers.experts import Experts
 from headrace.layers.latent import LatentAttention, LatentHeads
-from headrace.layers.rope import Count, Positive, Size
+from headrace.layers.ranges import Count, Positive, Size
 from headrace.layers.weights import Scope
 from headrace.models.config import ACTIVATIONS
-from headrace.models.families.llama import LlamaConfig, attention, llama_with
+from headrace.models.families.llama import LlamaConfig, llama, llama_with
 from headrace.models.registry import architecture
 
 Method: TypeAlias = Literal["greedy", "group_limited_greedy", "noaux_tc"]
@@ -111,10 +111,8 @@ class DeepseekMoeConfig(DeepseekSparseConfig, frozen=True, kw_only=True):
     n_shared_experts: Size | None = None
 
 
-@architecture("DeepseekForCausalLM", "deepseek", DeepseekMoeConfig)
-def deepseek_moe(c: DeepseekMoeConfig, scope: Scope) -> Decoder:
-    """The experts with Llama's attention, as in the smallest DeepSeek-VL2."""
-    return llama_with(c, scope, lambda at, layer: attention(c, at, layer)())
+# The experts with Llama's attention, as in the smallest DeepSeek-VL2.
+architecture("DeepseekForCausalLM", "deepseek", DeepseekMoeConfig)(llama)
 
 
 @architecture("DeepseekVLV2ForCausalLM", "deepseek_vl_v2", DeepseekVL2Config)
@@ -125,13 +123,7 @@ def deepseek(c: DeepseekV2Config, scope: Scope) -> Decoder:
         c.num_attention_heads, c.qk_nope_head_dim, c.v_head_dim, c.kv_lora_rank, c.q_lora_rank
     )
 
-    def block(at: Scope, layer: int) -> Block:
-        rotary, interleaved = c.rotary(layer), bool(c.rope_interleave)
-        return Block(
-            c.norm(at / "input_layernorm"),
-            LatentAttention(at / "self_attn", c.hidden_size, heads, rotary, interleaved),
-            c.norm(at / "post_attention_layernorm"),
-            c.feed_forward(at / "mlp", layer),
-        )
+    def attend(at: Scope, layer: int) -> LatentAttention:
+        return LatentAttention(at, c.hidden_size, heads, c.rotary(layer), bool(c.rope_interleave))
 
-    return Decoder(scope, c, block, c.norm)
+    return llama_with(c, scope, attend)

@@ -1,15 +1,14 @@
 """Gemma 2 and the text model of Gemma 3: windows, softcaps, and norms around each half."""
 
 from dataclasses import replace
-from typing import Annotated, ClassVar
-
-from msgspec import Meta
+from typing import ClassVar
 
 from headrace.kernels.operands import Norm
 from headrace.layers.block import Block, SandwichBlock
 from headrace.layers.decoder import Decoder
 from headrace.layers.mlp import MLP
-from headrace.layers.rope import Count, Positive, Rotary, Scaling, Unscaled
+from headrace.layers.ranges import AboveOne, Count, Positive
+from headrace.layers.rope import Rotary, Scaling, Unscaled
 from headrace.layers.weights import Scope
 from headrace.models.config import ACTIVATIONS, ActivationName
 from headrace.models.families.llama import WindowedConfig, attention
@@ -55,8 +54,8 @@ class Gemma3Config(Gemma2Config, frozen=True, kw_only=True):
     final_logit_softcapping: Positive | None = None
     use_bidirectional_attention: bool | None = False
     sliding_window_pattern: Count = 6
-    rope_theta: Annotated[float, Meta(gt=1)] = 1_000_000.0
-    rope_local_base_freq: Annotated[float, Meta(gt=1)] = 10_000.0
+    rope_theta: AboveOne = 1_000_000.0
+    rope_local_base_freq: AboveOne = 10_000.0
     rope_local_scaling: Scaling = Unscaled()
 
     def slides_by_default(self, layer: int) -> bool:

@@ -2,24 +2,26 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Literal
+from typing import Literal
 
 import torch
-from msgspec import Meta, Struct
+from msgspec import Struct
 from torch import Tensor
 
 from headrace.core.capacity import KVGroup
 from headrace.core.errors import LaunchError
 from headrace.kernels.operands import Heads, Norm, Paging, Routing, Tokens
+from headrace.layers.attention import own_heads
 from headrace.layers.block import Block, SandwichBlock
 from headrace.layers.decoder import Decoder
 from headrace.layers.experts import Experts
 from headrace.layers.layer_inputs import LayerInput, LayerInputs
 from headrace.layers.linear import ColumnLinear, RowLinear
 from headrace.layers.mlp import MLP
-from headrace.layers.rope import Count, Positive, Proportional, Rotary, Scaling, Size, Unscaled
-from headrace.layers.sharding import Share, share_heads
-from headrace.layers.weights import Scope, Weight
+from headrace.layers.ranges import AboveOne, Count, Positive, Size
+from headrace.layers.rope import Proportional, Rotary, Scaling, Unscaled
+from headrace.layers.sharding import share_heads
+from headrace.layers.weights import Scope
 from headrace.models.config import ACTIVATIONS, ActivationName
 from headrace.models.families.llama import WindowedConfig
 from headrace.models.registry import architecture
@@ -44,9 +46,9 @@ class Gemma4Config(WindowedConfig, frozen=True, kw_only=True):
     final_logit_softcapping: Positive | None = None
     sliding_window: Count | None = 512
     use_bidirectional_attention: Literal["vision"] | None = None
-    rope_theta: Annotated[float, Meta(gt=1)] = 1_000_000.0
+    rope_theta: AboveOne = 1_000_000.0
     rope_scaling: Scaling = Proportional(partial_rotary_factor=0.25)
-    rope_local_base_freq: Annotated[float, Meta(gt=1)] = 10_000.0
+    rope_local_base_freq: AboveOne = 10_000.0
     rope_local_scaling: Scaling = Unscaled()
     # The heads of full attention, unless `per_layer_config` is given.
     global_head_dim: Count = 512
@@ -125,8 +127,7 @@ class Gemma4Attention:
         self.ops = ops = scope.ops
         heads, borrows = c.heads(layer), layer in c.lenders()
         size, (queries, keys) = heads.head_dim, share_heads(heads, scope.mesh)
-        window = heads.window if heads.window and heads.window < scope.context_tokens else None
-        self.heads = Heads(len(queries.own), len(keys.own), size, window)
+        self.heads = own_heads(heads, queries, keys, scope.context_tokens)
         self.group = KVGroup(1, **vars(self.heads), all_kv_heads=heads.kv_heads)
         self._made = replace(self.heads, kv_heads=0) if borrows else self.heads
         self._rope = scope.rope(c.rotary(layer))
@@ -176,9 +177,7 @@ class Gemma4Experts(Experts):
         self._output_norm = c.norm(scope / "post_feedforward_layernorm_2")
         self._router_norm = Norm(scope.vector("router.scale", size, neutral=1.0), c.rms_norm_eps)
         self._router_scale = ops.zeros((1,), torch.float32).fill_(size**-0.5)
-        self._gains = ops.zeros((rule.experts,), torch.float32)
-        axes = (Share.whole(rule.experts),)
-        scope.declare(Weight("router.per_expert_scale", axes, self._gains, neutral=1.0))
+        self._gains = scope.exact("router.per_expert_scale", rule.experts, neutral=1.0)
 
     def __call__(self, x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
         ops = self.ops

@@ -8,7 +8,7 @@ from headrace.layers.attention import Attention
 from headrace.layers.block import Block, SandwichBlock
 from headrace.layers.decoder import Decoder
 from headrace.layers.mlp import MLP
-from headrace.layers.rope import Count, Fraction, Positive, Size
+from headrace.layers.ranges import Count, Fraction, Positive, Size
 from headrace.layers.weights import Scope
 from headrace.models.families.deepseek import DeepseekSparseConfig, Method
 from headrace.models.families.llama import LlamaConfig, attention, fused_mlp, llama_with

@@ -8,7 +8,7 @@ from headrace.layers.attention import Attention
 from headrace.layers.block import Block
 from headrace.layers.decoder import Decoder, Names
 from headrace.layers.mlp import MLP
-from headrace.layers.rope import Count, Positive
+from headrace.layers.ranges import Count, Positive
 from headrace.layers.weights import Scope
 from headrace.models.config import ACTIVATIONS, ActivationName, DecoderConfig
 from headrace.models.registry import architecture

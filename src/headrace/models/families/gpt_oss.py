@@ -1,13 +1,12 @@
 """gpt-oss: attention sinks, a window in every other layer, and clamped experts with biases."""
 
-from typing import Annotated, ClassVar
-
-from msgspec import Meta
+from typing import ClassVar
 
 from headrace.kernels.operands import Routing
 from headrace.layers.decoder import Decoder
 from headrace.layers.experts import Experts
-from headrace.layers.rope import Count, Positive, Scaling, Yarn
+from headrace.layers.ranges import AboveOne, Count, Positive
+from headrace.layers.rope import Scaling, Yarn
 from headrace.layers.weights import Scope
 from headrace.models.families.llama import WindowedConfig, attention, llama_with
 from headrace.models.fused_experts import Fusion
@@ -31,7 +30,7 @@ class GptOssConfig(WindowedConfig, frozen=True, kw_only=True):
     max_position_embeddings: Count = 131072
     rms_norm_eps: Positive = 1e-5
     attention_bias: bool = True
-    rope_theta: Annotated[float, Meta(gt=1)] = 150_000.0
+    rope_theta: AboveOne = 150_000.0
     rope_scaling: Scaling = _YARN
     sliding_window: Count | None = 128
     num_local_experts: Count = 128

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from headrace.layers.decoder import Decoder
-from headrace.layers.rope import Count
+from headrace.layers.ranges import Count
 from headrace.layers.weights import Scope
 from headrace.models.families.llama import LlamaConfig, attention, llama_with
 from headrace.models.registry import architecture

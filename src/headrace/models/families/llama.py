@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Literal
-
-from msgspec import Meta
+from typing import Literal
 
 from headrace.kernels.operands import Norm
 from headrace.layers.attention import Attention
-from headrace.layers.block import Block, FeedForward
+from headrace.layers.block import Block, FeedForward, Mixer
 from headrace.layers.decoder import Decoder
 from headrace.layers.dual_chunks import DualChunkConfig
 from headrace.layers.mlp import MLP
-from headrace.layers.rope import Count, Fraction, Positive, Rotary, Scaling, Unscaled
+from headrace.layers.ranges import AboveOne, Count, Fraction, Positive
+from headrace.layers.rope import Rotary, Scaling, Unscaled
 from headrace.layers.weights import Scope
 from headrace.models.config import ACTIVATIONS, ActivationName, DecoderConfig
 from headrace.models.registry import architecture
@@ -29,7 +28,7 @@ class LlamaConfig(DecoderConfig, frozen=True, kw_only=True):
     rms_norm_eps: Positive = 1e-6
     attention_bias: bool = False
     mlp_bias: bool = False
-    rope_theta: Annotated[float, Meta(gt=1)] = 10_000.0
+    rope_theta: AboveOne = 10_000.0
     rope_scaling: Scaling = Unscaled()
     partial_rotary_factor: Fraction | None = None
     dual_chunk_attention_config: DualChunkConfig | None = None  # Qwen's families honour it
@@ -55,9 +54,8 @@ class LlamaConfig(DecoderConfig, frozen=True, kw_only=True):
 
     def head_norms(self, scope: Scope) -> tuple[Norm, Norm]:
         """For the families that normalize each query and key."""
-        return self.norm(scope / "q_norm", self.head_size), self.norm(
-            scope / "k_norm", self.head_size
-        )
+        size = self.head_size
+        return self.norm(scope / "q_norm", size), self.norm(scope / "k_norm", size)
 
 
 class WindowedConfig(LlamaConfig, frozen=True, kw_only=True):
@@ -105,7 +103,7 @@ def fused_mlp(c: LlamaConfig, scope: Scope) -> MLP:
     return MLP(scope, c.hidden_size, c.intermediate_size, ACTIVATIONS[c.hidden_act], names=names)
 
 
-def llama_with(c: LlamaConfig, scope: Scope, attend: Callable[[Scope, int], Attention]) -> Decoder:
+def llama_with(c: LlamaConfig, scope: Scope, attend: Callable[[Scope, int], Mixer]) -> Decoder:
     """Llama with another attention."""
 
     def block(at: Scope, layer: int) -> Block:

@@ -1,9 +1,7 @@
 """Llama 4's text model: layers with RoPE see only their own chunk, and the others see all."""
 
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal
-
-from msgspec import Meta
+from typing import ClassVar, Literal
 
 from headrace.kernels.operands import Heads, Norm, Routing
 from headrace.layers.attention import Attention
@@ -11,7 +9,7 @@ from headrace.layers.block import FeedForward
 from headrace.layers.decoder import Decoder
 from headrace.layers.experts import Experts
 from headrace.layers.mlp import MLP
-from headrace.layers.rope import Count, Positive, Size
+from headrace.layers.ranges import AboveOne, Count, Positive, Size
 from headrace.layers.weights import Scope
 from headrace.models.config import ACTIVATIONS
 from headrace.models.families.llama import LlamaConfig, attention, llama_with
@@ -32,7 +30,7 @@ class Llama4Config(LlamaConfig, frozen=True, kw_only=True):
     head_dim: Count | None = 128
     max_position_embeddings: Count = 131072
     rms_norm_eps: Positive = 1e-5
-    rope_theta: Annotated[float, Meta(gt=1)] = 500_000.0
+    rope_theta: AboveOne = 500_000.0
     num_local_experts: Count = 16
     num_experts_per_tok: Count = 1
     moe_layers: tuple[int, ...] | None = None

@@ -1,12 +1,8 @@
 """Mistral: Llama with a sliding window. Mixtral adds experts."""
 
-from typing import Annotated
-
-from msgspec import Meta
-
 from headrace.kernels.operands import Routing
 from headrace.layers.experts import Experts
-from headrace.layers.rope import Count, Positive
+from headrace.layers.ranges import AboveOne, Count, Positive
 from headrace.layers.weights import Scope
 from headrace.models.config import ACTIVATIONS
 from headrace.models.families.llama import WindowedConfig, llama
@@ -22,7 +18,7 @@ class MistralConfig(WindowedConfig, frozen=True, kw_only=True):
 class MixtralConfig(MistralConfig, frozen=True, kw_only=True):
     sliding_window: Count | None = None
     rms_norm_eps: Positive = 1e-5
-    rope_theta: Annotated[float, Meta(gt=1)] = 1_000_000.0
+    rope_theta: AboveOne = 1_000_000.0
     num_local_experts: Count = 8
     num_experts_per_tok: Count = 2
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated
 
-from msgspec import Meta, structs
+from msgspec import structs
 from torch import Tensor
 
 from headrace.core.errors import LaunchError
@@ -14,7 +13,7 @@ from headrace.layers.beside import beside
 from headrace.layers.block import Block
 from headrace.layers.decoder import Decoder
 from headrace.layers.embedding import Vocabulary
-from headrace.layers.rope import Count, Positive, Size
+from headrace.layers.ranges import AboveOne, Count, Positive, Size
 from headrace.layers.sighted import CrossBlock, Sighted, mix_text
 from headrace.layers.weights import Scope
 from headrace.models.families.llama import LlamaConfig, mlp
@@ -31,7 +30,7 @@ class MllamaConfig(LlamaConfig, frozen=True, kw_only=True):
     num_key_value_heads: Count | None = 8
     max_position_embeddings: Count = 131072
     rms_norm_eps: Positive = 1e-5
-    rope_theta: Annotated[float, Meta(gt=1)] = 500_000.0
+    rope_theta: AboveOne = 500_000.0
     cross_attention_layers: tuple[Size, ...] = (3, 8, 13, 18, 23, 28, 33, 38)
 
 

@@ -2,12 +2,13 @@
 
 from headrace.layers.decoder import Decoder
 from headrace.layers.mlp import MLP
-from headrace.layers.rope import Count, Fraction, Positive, Yarn
+from headrace.layers.ranges import Count, Fraction, Positive
+from headrace.layers.rope import Yarn
 from headrace.layers.weights import Scope
 from headrace.models.families.llama import WindowedConfig, attention, fused_mlp, llama_with
 from headrace.models.registry import architecture
 
-FUSED_QKV = ("qkv_proj", "qkv_proj", "qkv_proj", "o_proj")
+_FUSED_QKV = ("qkv_proj", "qkv_proj", "qkv_proj", "o_proj")
 
 
 class Phi3Config(WindowedConfig, frozen=True, kw_only=True):
@@ -30,4 +31,4 @@ class Phi3Config(WindowedConfig, frozen=True, kw_only=True):
 
 @architecture("Phi3ForCausalLM", "phi3", Phi3Config)
 def phi3(c: Phi3Config, scope: Scope) -> Decoder:
-    return llama_with(c, scope, lambda at, layer: attention(c, at, layer)(names=FUSED_QKV))
+    return llama_with(c, scope, lambda at, layer: attention(c, at, layer)(names=_FUSED_QKV))

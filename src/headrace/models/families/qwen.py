@@ -6,7 +6,8 @@ from functools import partial
 from headrace.core.errors import LaunchError
 from headrace.layers.attention import Attention
 from headrace.layers.decoder import Decoder
-from headrace.layers.rope import Count, Unscaled
+from headrace.layers.ranges import Count
+from headrace.layers.rope import Unscaled
 from headrace.layers.weights import Scope
 from headrace.models.families.llama import LlamaConfig, WindowedConfig, attention, llama_with
 from headrace.models.registry import architecture

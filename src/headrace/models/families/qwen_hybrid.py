@@ -1,9 +1,7 @@
 """Qwen3-Next and the text model of Qwen3.5: gated delta layers, and gated attention in a few."""
 
 from functools import partial
-from typing import Annotated, Literal
-
-from msgspec import Meta
+from typing import Literal
 
 from headrace.kernels.operands import Norm
 from headrace.layers.block import Block, Mixer
@@ -11,7 +9,7 @@ from headrace.layers.decoder import Decoder
 from headrace.layers.delta import DeltaHeads, GatedDelta
 from headrace.layers.linear import interleaved
 from headrace.layers.prediction import PredictionNames
-from headrace.layers.rope import Count, Size
+from headrace.layers.ranges import Count, Fraction, Size
 from headrace.layers.sharding import Share
 from headrace.layers.weights import Scope
 from headrace.models.config import ACTIVATIONS
@@ -27,7 +25,7 @@ class Qwen35Config(QwenSparseConfig, frozen=True, kw_only=True):
     num_hidden_layers: Count = 32
     num_key_value_heads: Count | None = 4
     head_dim: Count | None = 256
-    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] | None = 0.25
+    partial_rotary_factor: Fraction | None = 0.25
     linear_conv_kernel_dim: Count = 4
     linear_key_head_dim: Count = 128
     linear_value_head_dim: Count = 128

@@ -1,15 +1,13 @@
 """Qwen2-MoE and Qwen3-MoE, and the experts that later Qwen models keep."""
 
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal
-
-from msgspec import Meta
+from typing import ClassVar, Literal
 
 from headrace.kernels.operands import Routing
 from headrace.layers.block import FeedForward
 from headrace.layers.decoder import Decoder
 from headrace.layers.experts import Experts
-from headrace.layers.rope import Count, Size
+from headrace.layers.ranges import AboveOne, Count, Size
 from headrace.layers.weights import Scope
 from headrace.models.config import ACTIVATIONS
 from headrace.models.families.llama import LlamaConfig
@@ -76,7 +74,7 @@ class Qwen3VLMoeConfig(Qwen3MoeConfig, frozen=True, kw_only=True):
     num_attention_heads: Count = 16
     num_key_value_heads: Count | None = 16
     max_position_embeddings: Count = 128000
-    rope_theta: Annotated[float, Meta(gt=1)] = 500000.0
+    rope_theta: AboveOne = 500000.0
     tie_word_embeddings: bool = True
     num_experts: Size = 60
     num_experts_per_tok: Count = 4

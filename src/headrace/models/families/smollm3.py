@@ -1,11 +1,7 @@
 """SmolLM3: Llama in which every few layers go without RoPE."""
 
-from typing import Annotated
-
-from msgspec import Meta
-
 from headrace.layers.decoder import Decoder
-from headrace.layers.rope import Count
+from headrace.layers.ranges import AboveOne, Count
 from headrace.layers.weights import Scope
 from headrace.models.families.llama import WindowedConfig, attention, llama_with
 from headrace.models.registry import architecture
@@ -19,15 +15,14 @@ class SmolLM3Config(WindowedConfig, frozen=True, kw_only=True):
     num_key_value_heads: Count | None = 4
     max_position_embeddings: Count = 32768
     tie_word_embeddings: bool = True
-    rope_theta: Annotated[float, Meta(gt=1)] = 2_000_000.0
+    rope_theta: AboveOne = 2_000_000.0
     use_sliding_window: bool = False
     sliding_window: Count | None = None
     no_rope_layers: tuple[int, ...] | None = None  # despite the name, 1 where a layer rotates
     no_rope_layer_interval: Count = 4
 
     def __post_init__(self) -> None:
-        if self.no_rope_layers is not None and len(self.no_rope_layers) < self.layers:
-            raise ValueError(f"no_rope_layers needs an entry for each of {self.layers} layers")
+        self.check_each_layer("no_rope_layers", self.no_rope_layers)
         super().__post_init__()
 
     def rotates(self, layer: int) -> bool:

@@ -21,7 +21,7 @@ from headrace.layers.block import Block
 from headrace.layers.decoder import Decoder, Names
 from headrace.layers.linear import ColumnLinear
 from headrace.layers.mlp import MLP
-from headrace.layers.rope import Count
+from headrace.layers.ranges import Count
 from headrace.layers.sharding import Share
 from headrace.layers.weights import Scope
 from headrace.models.config import ACTIVATIONS, ActivationName, DecoderConfig

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from headrace.core.errors import LaunchError
 from headrace.kernels.coding import Coding, Kind
-from headrace.layers.rope import Count
+from headrace.layers.ranges import Count
 from headrace.models.repository import Repository
 
 _MODELOPT_FILE = "hf_quant_config.json"
