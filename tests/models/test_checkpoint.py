@@ -59,7 +59,7 @@ def test_an_unsupported_config_is_refused_by_name(folder, fields, message):
         open_checkpoint(folder)
 
 
-@pytest.mark.parametrize("content", [b"", b"{", b"[]", b"\xff\xff\xff"])
+@pytest.mark.parametrize("content", [b"", b"{", b"[]", b"\xff\xff\xff", b"[" * 10**5], ids=range(5))
 def test_a_broken_config_is_named(tmp_path, content):
     (tmp_path / "config.json").write_bytes(content)
     with pytest.raises(LaunchError, match=r"config\.json"):

@@ -26,13 +26,14 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_ANY = (".safetensors", ".bin", ".pt")
 # By load format, the suffixes of weight files in order of preference.
 _SUFFIXES = {
-    "auto": (".safetensors", ".bin", ".pt"),
+    "auto": _ANY,
     "safetensors": (".safetensors",),
     "pt": (".bin", ".pt"),
-    "gguf": (),
-    "remote_instance": (".safetensors", ".bin", ".pt"),  # for encoders and drafters
+    "gguf": _ANY,  # for a draft head
+    "remote_instance": _ANY,  # for encoders and drafters
     "dummy": (),
 }
 _USUAL_NAMES = {".safetensors": "model.safetensors", ".bin": "pytorch_model.bin", ".pt": "model.pt"}

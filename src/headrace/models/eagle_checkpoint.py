@@ -18,6 +18,7 @@ from headrace.models.loading import Stored, fill_weights, list_tensors, model_te
 from headrace.models.repository import Repository
 from headrace.parallel import Mesh
 
+VERSION_FIELD, VERSION = "headrace_format_version", 1  # of the heads that we train
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
@@ -73,6 +74,8 @@ def _weight_name(stored_name: str) -> str | None:
 
 
 def _parse(algorithm: str, stored: Mapping[str, Any], target: Decoder) -> EagleConfig:
+    if stored.get(VERSION_FIELD, VERSION) != VERSION:
+        raise LaunchError(f"This head is not of version {VERSION}; a later Headrace may read it.")
     try:
         fields = respell({**stored, **(stored.get("transformer_layer_config") or {})})
         taps = _taps(fields, target.layers) if algorithm == "EAGLE3" else None

@@ -87,7 +87,7 @@ class Repository:
         [path] = self.fetch([name])
         try:
             return json.loads(path.read_bytes())  # from bytes, it skips a byte-order mark
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise LaunchError(f"Cannot read {path}: {error}.") from error
 
     def read_json(self, name: str) -> dict[str, Any]:

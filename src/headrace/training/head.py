@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-FORMAT_VERSION = 1
+from headrace.models.eagle_checkpoint import VERSION, VERSION_FIELD
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Head(nn.Module):
                 # The layout names the layers whose outputs are read, not those whose inputs are.
                 "eagle_aux_hidden_state_layer_ids": [layer - 1 for layer in self.taps],
             },
-            "headrace_format_version": FORMAT_VERSION,
+            VERSION_FIELD: VERSION,
         }
         weights = self.state_dict() | {"fc.weight": self.fc.weight.detach() * self.feature_scale}
         tensors = {name: weight.to("cpu", dtype) for name, weight in weights.items()}
