@@ -7,6 +7,7 @@ from headrace.cli import main
 from headrace.core.errors import LaunchError
 from headrace.training import folder
 from headrace.training.prompts import read_prompts
+from tests.gguf.files import write_gguf
 
 USER = {"role": "user", "content": "Hi"}
 
@@ -89,3 +90,11 @@ def test_a_folder_filled_during_training_is_kept_and_so_is_the_head(tmp_path):
     [weights] = tmp_path.glob("*/model.safetensors")
     assert str(weights.parent) in str(refusal.value)
     assert (out / "config.json").read_text() == "mine"
+
+
+def test_a_gguf_model_is_refused_before_it_answers(tiny_model, tmp_path):
+    model = write_gguf(tiny_model, tmp_path / "model.gguf")
+    (tmp_path / "prompts").write_text("one\ntwo")
+    flags = "--prompts", tmp_path / "prompts", "--out", tmp_path / "head"
+    with pytest.raises(SystemExit, match="cannot be trained on a GGUF file"):
+        main(["train-draft", *map(str, (model, *flags))])

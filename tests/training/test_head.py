@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from headrace.models import open_checkpoint
 from headrace.training.acceptance import accept_length, agreement, right_drafts
 from headrace.training.answers import Answer
 from headrace.training.batches import STEPS, make_batches
@@ -114,3 +115,11 @@ def test_acceptance_counts_only_chains_that_decoding_would_begin():
     assert runs == [2, 2, 1, 0, 1]
     assert agreement([runs]) == 4 / 5
     assert accept_length([runs]) == 5 / 3
+
+
+def test_the_teacher_reads_the_copy_of_a_remote_model(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    address = f"file://{tiny_model}"
+    open_checkpoint(address).weight_files()  # as the engine does
+    assert torch.equal(Teacher(address, CPU).lm_head, Teacher(str(tiny_model), CPU).lm_head)

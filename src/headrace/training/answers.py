@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs
 from headrace.engine.api.engine import Engine
+from headrace.gguf import open_gguf
 from headrace.text.chat import Chat, ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 from headrace.training.prompts import Prompt
@@ -38,6 +39,11 @@ class Answers:
 
 def answer(args: ServerArgs, prompts: list[Prompt], samples: int, max_new_tokens: int) -> Answers:
     """Each prompt's first answer is greedy. The engine has left the device on return."""
+    if open_gguf(args.model_path, args.revision, args.download_dir):
+        raise LaunchError(
+            "a head cannot be trained on a GGUF file. Name the checkpoint that it was converted "
+            "from: the head then drafts for either"
+        )
     with Engine(server_args=args) as engine:
         context = engine.get_server_info()["max_req_input_len"]
         encoded = _encode(args, prompts, min(MAX_PROMPT_TOKENS, context - _LEAST_ANSWER_TOKENS))

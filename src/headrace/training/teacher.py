@@ -1,12 +1,12 @@
 """The frozen model, run by Transformers: what a head is shown, and what it should answer."""
 
-import os
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from headrace.core.mirror import local_folder
 from headrace.training.batches import Batch
 
 
@@ -29,7 +29,7 @@ def tapped_layers(layers: int) -> tuple[int, int, int]:
 
 class Teacher:
     def __init__(self, model_path: str, device: torch.device) -> None:
-        path = os.path.expanduser(model_path)
+        path = local_folder(model_path, None)  # the engine has fetched the weights
         stored = AutoConfig.from_pretrained(path)
         self.config = stored.get_text_config()
         self.stored_dtype: torch.dtype = stored.dtype or torch.float32
