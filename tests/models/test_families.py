@@ -28,7 +28,14 @@ from tests.models.driver import (
     load,
     logprobs,
 )
-from tests.tiny import _CONFIGS, FAMILIES, WINDOW, reference_logprobs, tiny_checkpoint
+from tests.tiny import (
+    _CONFIGS,
+    CONTEXT_TOKENS,
+    FAMILIES,
+    WINDOW,
+    reference_logprobs,
+    tiny_checkpoint,
+)
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": WINDOW}
 YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 32}
@@ -70,13 +77,19 @@ VARIANTS = [
     ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 96}),
     ("gpt2", {"scale_attn_weights": False, "n_head": 16, "tie_word_embeddings": False}),
 ]
+CASES = [(name, {}) for name in FAMILIES] + VARIANTS
 
 
-@pytest.mark.parametrize(
-    ("family", "config"), [(name, {}) for name in FAMILIES] + VARIANTS, ids=str
-)
+@pytest.mark.parametrize(("family", "config"), CASES, ids=str)
 def test_logprobs_match_transformers(tmp_path, family, config):
     assert_matches_transformers(tiny_checkpoint(tmp_path, family, **config))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "config"), CASES, ids=str)
+def test_logprobs_match_transformers_to_the_end_of_the_context(tmp_path, family, config):
+    ids = (PROMPT * CONTEXT_TOKENS)[:CONTEXT_TOKENS]
+    assert_matches_transformers(tiny_checkpoint(tmp_path, family, **config), ids)
 
 
 def test_no_architecture_goes_without_a_comparison():

@@ -88,6 +88,22 @@ def test_experts_latents_and_fused_tensors_match_transformers(tmp_path, family, 
     assert_same_weights(quantized, dequantized, Mesh(2, 1, 1))
 
 
+@pytest.mark.parametrize("mesh", [Mesh(), Mesh(2, 1, 0), Mesh(2, 1, 1)], ids=["whole", "0", "1"])
+def test_projections_in_one_matrix_keep_their_own_scales(llama, tmp_path, mesh):
+    folder, _ = convert(llama, tmp_path, *FORMATS["fp8 by tensor"]())
+    scales = {f"model.layers.0.self_attn.{x}_proj.weight": 2.0**n for n, x in enumerate("qkv")}
+    stored = {name: x.clone() for name, x in load_file(folder / "part-1.safetensors").items()}
+    stored |= {f"{name}_scale": torch.tensor(scale) for name, scale in scales.items()}
+    save_file(stored, folder / "part-1.safetensors")
+    codes = load_file(folder / "part-0.safetensors")
+    weights = {weight.name: weight for weight in load(folder, mesh=mesh).weights}
+    assert len({id(weights[name].target) for name in scales}) == 1
+    for name, scale in scales.items():
+        weight, rows = weights[name], weights[name].axes[0].own
+        held = weight.target.read(weight.first_row, len(rows))
+        assert torch.equal(held, codes[name].float()[rows.start : rows.stop] * scale)
+
+
 def test_gpt_oss_reads_mxfp4_as_transformers_does(tmp_path):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
