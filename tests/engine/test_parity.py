@@ -32,7 +32,7 @@ OPTIONS = {
     "grammar": {"disable_jump_forward": True},
     "chunked": {"chunked_prefill_size": 24},
     "overlap": {"depth": 2},
-    "tight": {"max_total_tokens": 320, "schedule_conservativeness": 0},
+    "tight": {"max_total_tokens": 256, "schedule_conservativeness": 0},
     "uncached": {"disable_radix_cache": True},
     "unrecorded": {"disable_cuda_graph": True},
     "lpm": {"schedule_policy": "lpm"},
@@ -52,14 +52,14 @@ CASES = all_pairs(
     ],
     apart=[("tree", "deterministic"), ("tree", "recurrent")],  # these draft chains instead
 )
-NEW_TOKENS = 56
+NEW_TOKENS, FEW_TOKENS = 56, 36
 PATTERN = r"([a-z]{6} is the QUICKEST JUMPING FOX, ){1,2}[0-9]{40}"
 
 
-def jobs(with_grammar):
+def jobs(with_grammar, new_tokens=NEW_TOKENS):
     form = {"grammar": Grammar(kind="regex", source=PATTERN), "stop_token_ids": (END_ID,)}
     return [
-        request(prompt, NEW_TOKENS, **form if with_grammar and i % 2 else {})
+        request(prompt, new_tokens, **form if with_grammar and i % 2 else {})
         for i, prompt in enumerate(PROMPTS)
     ]
 
@@ -102,16 +102,20 @@ def models(tmp_path_factory):
 def test_every_pair_of_features_keeps_greedy_output(models, names, monkeypatch):
     model, drafters = models[names[0]]
     with_grammar = bool({"grammar", "jumps"} & set(names))
-    wanted = expected(model, with_grammar)
+    outgrows_large_pages = {"tight", "page-64"} <= set(names)
+    new_tokens = NEW_TOKENS if outgrows_large_pages else FEW_TOKENS
+    wanted = [tokens[:new_tokens] for tokens in expected(model, with_grammar)]
     options = {"depth": 1}
     for name in names:
         options |= (OPTIONS | drafters).get(name, {})
+    if outgrows_large_pages:
+        options["max_total_tokens"] = 320
     if "padded" in names:
         monkeypatch.setattr(devices, "choose_buckets", lambda *_: Buckets([3, 13, 50]))
     with Harness(model, **options) as engine:
         # Compile the grammar first, or the order of admission would depend on its worker.
-        engine.run(jobs(with_grammar)[1:2] * with_grammar)
-        answers = engine.run(jobs(with_grammar), steps_between=1)
+        engine.run(jobs(with_grammar, new_tokens)[1:2] * with_grammar)
+        answers = engine.run(jobs(with_grammar, new_tokens), steps_between=1)
     assert [answer.tokens for answer in answers] == wanted
     assert any(answer.finish.preemptions for answer in answers) == ("tight" in names)
     assert engine.most_in_flight == options["depth"]

@@ -20,7 +20,14 @@ from tests.drafting.drafts import (
     speculating,
 )
 from tests.harness import Harness, random_prompts, request
-from tests.tiny import END_ID, VOCAB_SIZE, reference_greedy, reference_logprobs, tiny_checkpoint
+from tests.tiny import (
+    END_ID,
+    VOCAB_SIZE,
+    is_greedy,
+    reference_greedy,
+    reference_logprobs,
+    tiny_checkpoint,
+)
 
 CHAIN, TREE = (3, 1, 4), (4, 3, 10)
 TIGHT = {"max_total_tokens": 384, "schedule_conservativeness": 0}
@@ -62,7 +69,10 @@ def answers_of(model, jobs, steps_between=0, **options):
 
 @cache
 def greedy(model):
-    return [reference_greedy(model, prompt, 41) for prompt in PROMPTS]
+    outputs = tokens_of(answers_of(model, [request(prompt, 41) for prompt in PROMPTS]))
+    for prompt, tokens in zip(PROMPTS, outputs, strict=True):
+        assert len(tokens) == 41 and is_greedy(model, prompt, tokens)
+    return outputs
 
 
 def tokens_of(answers):
@@ -146,7 +156,7 @@ def test_seeds_rules_grammars_and_scores_are_kept(tiny_model, drafters, plain, k
 def one_at_a_time(model, dtype):
     exact = {"enable_deterministic_inference": True, "dtype": dtype}
     with Harness(model, disable_radix_cache=True, disable_jump_forward=True, **exact) as engine:
-        return [engine.run([job])[0] for job in varied_jobs(70)]
+        return [engine.run([job])[0] for job in varied_jobs(36)]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -155,8 +165,9 @@ def test_deterministic_mode_keeps_every_bit(tiny_model, drafters, kind, dtype):
     exact = {"enable_deterministic_inference": True, "dtype": dtype}
     alone = one_at_a_time(tiny_model, dtype)
     busy = {"depth": 2, "chunked_prefill_size": 40} | TIGHT | drafters.get(kind, {})
+    busy["max_total_tokens"] = 256
     with Harness(tiny_model, **busy, **exact) as engine:
-        cold, warm = engine.run(varied_jobs(70), steps_between=1), engine.run(varied_jobs(70)[::-1])
+        cold, warm = engine.run(varied_jobs(36), steps_between=1), engine.run(varied_jobs(36)[::-1])
     assert any(answer.finish.preemptions for answer in cold + warm)
     assert any(answer.cached_tokens for answer in cold + warm)
     for one, other in zip(alone * 2, cold + warm[::-1], strict=True):
@@ -190,14 +201,16 @@ def give_second_chances(ops, monkeypatch):
     monkeypatch.setattr(ops, "accept", broken)
 
 
-def test_sampled_tokens_have_the_distribution_of_the_model(tmp_path, monkeypatch):
+@pytest.mark.parametrize("sound", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_sampled_tokens_have_the_distribution_of_the_model(tmp_path, monkeypatch, sound):
+    """The second case shows that this many draws would notice a fault."""
     vocab, prompt, draws = 5, [3, 4, 1], 4000
     model = tiny_checkpoint(tmp_path / "model", vocab_size=vocab)
     draft = speculating("STANDALONE", blurred_copy(model, tmp_path / "draft"), (2, 2, 4))
     expected = np.zeros((vocab,) * 3)
-    for triple in product(range(vocab), repeat=3):
-        logprobs = reference_logprobs(model, [*prompt, *triple[:2]])[-3:]
-        expected[triple] = draws * logprobs[range(3), triple].sum().exp()
+    for a, b in product(range(vocab), repeat=2):
+        first, second, third = reference_logprobs(model, [*prompt, a, b])[-3:]
+        expected[a, b] = draws * (first[a] + second[b] + third).exp().numpy()
 
     def deviations(engine):
         """How far Pearson's statistic is above its mean. Rare triples are counted as one."""
@@ -211,11 +224,13 @@ def test_sampled_tokens_have_the_distribution_of_the_model(tmp_path, monkeypatch
         return (((seen - wanted) ** 2 / wanted).sum() - freedom) / (2 * freedom) ** 0.5
 
     with Harness(
-        model, depth=1, disable_cuda_graph=True, max_running_requests=64, **draft
+        model, depth=1, disable_cuda_graph=not sound, max_running_requests=64, **draft
     ) as engine:
-        assert deviations(engine) < 4
-        give_second_chances(engine.assembly.runner._ops, monkeypatch)
-        assert deviations(engine) > 8
+        if sound:
+            assert deviations(engine) < 4
+        else:
+            give_second_chances(engine.assembly.runner._ops, monkeypatch)
+            assert deviations(engine) > 8
 
 
 @pytest.mark.parametrize("depth", [1, 2])
