@@ -9,8 +9,12 @@ import pytest
 from headrace import ServerArgs
 from headrace.cli.flags import parse_flags
 from headrace.core import foreign_options
+from headrace.core.adapters import parse_sources
+from headrace.core.conflicts import EXCLUDES, NEEDS
 from headrace.core.errors import LaunchError
+from headrace.core.flags import flag_of
 from headrace.core.options import FIELD_OF
+from headrace.lang import runtime
 
 
 def parse(line):
@@ -76,7 +80,7 @@ def test_a_choice_of_implementation_gets_a_notice(caplog, monkeypatch):
 
 def test_no_option_is_both_ours_and_foreign():
     foreign = {*foreign_options.IGNORED_VALUES, *foreign_options.IGNORED_SWITCHES}
-    assert not FIELD_OF.keys() & (foreign | foreign_options.MISSING.keys())
+    assert not FIELD_OF.keys() & {*foreign, foreign_options.SENT_CODE}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -121,6 +125,56 @@ def test_args_survive_copying_and_hide_their_keys():
     assert ServerArgs(**args.public()) == dataclasses.replace(
         args, api_key=None, admin_api_key=None
     )
+
+
+# How an option is switched on where that is not `True`, and what it then needs beside it.
+ON = {
+    **dict.fromkeys(("tp_size", "pp_size", "api_processes", "max_lora_rank"), 2),
+    **dict.fromkeys(("ep_size", "attn_dp_size", "nnodes", "pdmux_prefill_sms"), 2),
+    **dict.fromkeys(("cpu_offload_gb", "ep_num_redundant_experts"), 2),
+    **dict.fromkeys(("ds_channel_config_path", "hicache_storage_dir", "ssl_keyfile"), "a"),
+    "speculative_draft_model_path": "a",
+    "remote_instance_weight_loader_seed_instance_ip": "a",
+    "lora_target_modules": ["q_proj"],
+    "hicache_storage_backend": "file",
+    "disaggregation_mode": "decode",
+    "kv_cache_dtype": "fp8_e4m3",
+    "speculative_algorithm": "NGRAM",
+}
+BESIDE = {
+    **{name: {"tp_size": 2} for name in ("ep_size", "attn_dp_size")},
+    "nnodes": {"tp_size": 2, "dist_init_addr": "a:1"},
+    "remote_instance_weight_loader_seed_instance_ip": {"load_format": "remote_instance"},
+}
+
+
+def switched_on(name):
+    needed = switched_on(NEEDS[name]) if name in NEEDS and name != "ds_channel_config_path" else {}
+    return {name: ON.get(name, True)} | BESIDE.get(name, {}) | needed
+
+
+def test_options_that_work_alone_are_refused_together_by_both_names():
+    for name, others in EXCLUDES.items():
+        for other in others:
+            ServerArgs("m", **switched_on(name))
+            ServerArgs("m", **switched_on(other))
+            with pytest.raises(LaunchError, match=f"{flag_of(name)} .* {flag_of(other)}$"):
+                ServerArgs("m", **switched_on(name) | switched_on(other))
+
+
+def test_an_option_without_the_one_that_it_needs_names_both():
+    for name, needed in NEEDS.items():
+        with pytest.raises(LaunchError, match=f"{flag_of(name)} needs {flag_of(needed)}"):
+            ServerArgs("m", **{name: ON.get(name, True)})
+
+
+@pytest.mark.parametrize("adapters", [None, ["a=b", "c"], {"a=1": "b"}])
+def test_a_runtime_gives_its_server_the_same_options(adapters):
+    lists = {"allowed_media_domains": ["a.test", "b.test"], "lora_paths": adapters}
+    args = ServerArgs("m", json_model_override_args={"a": [1]}, metrics_prefix="", **lists)
+    served = parse_flags("headrace serve", runtime._flags(args))
+    assert parse_sources(served.lora_paths) == parse_sources(adapters)
+    assert dataclasses.replace(served, lora_paths=adapters) == args
 
 
 def test_help_is_grouped_by_topic(capsys):

@@ -110,6 +110,9 @@ def test_a_framework_adds_the_flags_to_its_own_parser():
     assert (parsed.mem_fraction_static, parsed.page_size) == (0.5, 16)
     args = ServerArgs.from_cli_args(parsed)
     assert (args.model_path, args.disable_radix_cache, args.nnodes) == ("7", True, 1)
+    listed = ["--model", "m", "--lora-paths", "a=b", "c", "--allowed-media-domains", "a.test"]
+    args = ServerArgs.from_cli_args(parser.parse_args(listed))
+    assert (args.lora_paths, args.allowed_media_domains) == (["a=b", "c"], ["a.test"])
 
 
 def test_a_tree_may_be_killed_without_its_root():

@@ -13,7 +13,8 @@ from llguidance import LLMatcher
 from headrace import ServerArgs, gguf
 from headrace.cli.flags import parse_flags
 from headrace.core.errors import LaunchError, RequestError
-from headrace.core.options import FIELD_OF, choices_of
+from headrace.core.flags import choices_of
+from headrace.core.options import FIELD_OF
 from headrace.decoding.grammar.gbnf import read_gbnf
 from headrace.decoding.grammar.lexemes import lark_from_rules
 from headrace.gguf.header import Header, read_header

@@ -6,7 +6,7 @@ from contextlib import closing
 import psutil
 import torch
 
-from headrace.core.foreign_options import flag_of
+from headrace.core.flags import flag_of
 from tests.harness import Harness
 from tests.server.running import ENDLESS, Server
 

@@ -4,7 +4,8 @@ import argparse
 import re
 
 from headrace.cli import bench, calibrate, flags, plan, train_draft
-from headrace.core.foreign_options import IGNORED_SWITCHES, IGNORED_VALUES, flag_of
+from headrace.core.flags import flag_of
+from headrace.core.foreign_options import IGNORED_SWITCHES, IGNORED_VALUES
 from headrace.router import options as router
 
 _HEAD = """\

@@ -1,18 +1,12 @@
 """`headrace bench`: a benchmark's flags, read into its options."""
 
-import argparse
-import json
-from collections.abc import Callable
 from dataclasses import fields
-from typing import Any, get_args, get_origin
-
-import msgspec
+from typing import Any, get_origin
 
 from headrace.bench.options import Offline, OneBatch, Serving
 from headrace.cli.flags import parse_flags
 from headrace.core.errors import LaunchError
-from headrace.core.foreign_options import flag_of
-from headrace.core.options import Json, choices_of
+from headrace.core.flags import Parser, checked_fields, choices_of, flag_of
 from headrace.text.tokenizer import keep_torch_out
 
 _OPTIONS: dict[str, Any] = {"serving": Serving, "one-batch": OneBatch, "offline": Offline}
@@ -32,9 +26,10 @@ def bench(words: list[str]) -> int:
         from headrace.bench import serving
 
         keep_torch_out()
-        return serving.run(Serving(**vars(parser.parse_args(rest))))
+        return serving.run(Serving(**checked_fields(Serving, vars(parser.parse_args(rest)))))
 
     parsed, server_flags = parser.parse_known_args(rest)
+    given = checked_fields(_OPTIONS[name], vars(parsed))
     args = parse_flags(
         parser.prog, server_flags, log_level="warning", incremental_streaming_output=True
     )
@@ -43,43 +38,27 @@ def bench(words: list[str]) -> int:
     from headrace.bench import offline, one_batch
 
     if name == "offline":
-        return offline.run(Offline(**vars(parsed)), args)
-    return one_batch.run(OneBatch(**vars(parsed)), args)
+        return offline.run(Offline(**given), args)
+    return one_batch.run(OneBatch(**given), args)
 
 
-def _parser(command: str, options: Any) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        command, f"{command} [flags]", options.__doc__, argument_default=argparse.SUPPRESS
-    )
+def _parser(command: str, options: Any) -> Parser:
+    parser = Parser(command, f"{command} [flags]", description=options.__doc__)
     for spec in fields(options):
         flag, text = flag_of(spec.name), spec.metadata["help"]
         if spec.type is bool:
             parser.add_argument(flag, action="store_true", help=text)
             continue
         listed = get_origin(spec.type) is tuple
-        kind = get_args(spec.type)[0] if listed else spec.type
         default = spec.default
         if default not in (None, ()):
             text += f" [{default[0] if isinstance(default, tuple) else default}]"
-        choices = choices_of(kind)
+        choices = choices_of(spec.type)
         parser.add_argument(
             flag,
-            type=str if choices else _converter(kind),
             choices=choices or None,
             nargs="+" if listed else None,
             metavar=None if choices else spec.name.rpartition("_")[2].upper(),
             help=text,
         )
     return parser
-
-
-def _converter(kind: Any) -> Callable[[str], Any]:
-    def convert(word: str) -> Any:
-        try:
-            return msgspec.convert(
-                json.loads(word) if kind == Json | None else word, kind, strict=False
-            )
-        except (ValueError, msgspec.ValidationError) as error:
-            raise argparse.ArgumentTypeError(f"{word!r} is not valid: {error}") from None
-
-    return convert

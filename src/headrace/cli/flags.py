@@ -2,33 +2,24 @@
 
 import argparse
 import json
-import os
-import re
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
 
 from headrace.cli.secrecy import hide_from_process_list
 from headrace.core.errors import LaunchError
-from headrace.core.foreign_options import IGNORED_SWITCHES, IGNORED_VALUES, MISSING, flag_of
-from headrace.core.options import FIELD_OF, SECRETS, ServerArgs, choices_of, takes_json
+from headrace.core.flags import Parser, add_flag, flag_of, from_environment
+from headrace.core.foreign_options import IGNORED_SWITCHES, IGNORED_VALUES
+from headrace.core.options import FIELD_OF, SECRETS, ServerArgs
 
-_LISTS = ("allowed_media_domains", "lora_paths", "lora_target_modules")
 _TEXT = "tag:yaml.org,2002:str"
 _EPILOG = (
     "Any unambiguous prefix of a flag works. The keys may also come from HEADRACE_API_KEY and "
     "HEADRACE_ADMIN_API_KEY. SGLang's flags that only choose an implementation are ignored with "
     "a notice."
 )
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        if message.startswith("ambiguous"):  # argparse repeats the value, which may be a key
-            message = re.sub(r"(?s)=.*(?= could match )", "", message)
-        raise LaunchError(f"{message}; see {self.prog} --help")
 
 
 def parse_flags(command: str, words: list[str], **defaults: Any) -> ServerArgs:
@@ -44,8 +35,7 @@ def parse_flags(command: str, words: list[str], **defaults: Any) -> ServerArgs:
     if model and given.setdefault("model_path", model) != model and not strays:
         parser.error("the model is named twice")
     config = _read_config(given.pop("config")) if "config" in given else {}
-    keys = {name: os.environ.get(f"HEADRACE_{name.upper()}") or None for name in SECRETS}
-    options: dict[str, Any] = strays | defaults | keys | config | given
+    options: dict[str, Any] = strays | defaults | from_environment(SECRETS) | config | given
     hide_from_process_list([given.get(name) for name in SECRETS])
     return ServerArgs(**options)
 
@@ -60,36 +50,19 @@ def _field_of(spelling: str) -> str:
     return FIELD_OF.get(name, name)
 
 
-def _parser(command: str) -> _Parser:
-    parser = _Parser(
-        command, f"{command} MODEL [flags]", epilog=_EPILOG, argument_default=argparse.SUPPRESS
-    )
+def _parser(command: str) -> Parser:
+    parser = Parser(command, f"{command} MODEL [flags]", epilog=_EPILOG)
     parser.add_argument("model", nargs="?", metavar="MODEL", help="the same as --model-path")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of flags")
     topics = dict.fromkeys(spec.metadata["topic"] for spec in fields(ServerArgs))
     groups = {topic: parser.add_argument_group(topic) for topic in topics}
     for spec in fields(ServerArgs):
-        flags = map(flag_of, (spec.name, *spec.metadata["aliases"]))
-        group, text = groups[spec.metadata["topic"]], spec.metadata["help"]
-        if spec.type is bool:
-            group.add_argument(*flags, dest=spec.name, action="store_true", help=text)
-            continue
-        if choices := choices_of(spec.type):
-            text += f" ({', '.join(choices)})"
-        if spec.default is not None:
-            text += f" [{spec.default}]"
-        nargs = "+" if spec.name in _LISTS else None
-        word = spec.name.rpartition("_")[2].upper()
-        metavar = "JSON" if takes_json(spec.type) and not nargs else word
-        group.add_argument(*flags, dest=spec.name, nargs=nargs, metavar=metavar, help=text)
-    for name in (*IGNORED_VALUES, *IGNORED_SWITCHES, *MISSING):
-        if name in IGNORED_SWITCHES or MISSING.get(name) is False:
-            parser.add_argument(flag_of(name), action="store_true", help=argparse.SUPPRESS)
-        else:
-            listed = name.startswith("cuda_graph_bs")
-            parser.add_argument(
-                flag_of(name), nargs="+" if listed else None, help=argparse.SUPPRESS
-            )
+        add_flag(groups[spec.metadata["topic"]], spec)
+    for name in IGNORED_SWITCHES:
+        parser.add_argument(flag_of(name), action="store_true", help=argparse.SUPPRESS)
+    for name in IGNORED_VALUES:
+        nargs = "+" if name.startswith("cuda_graph_bs") else None
+        parser.add_argument(flag_of(name), nargs=nargs, help=argparse.SUPPRESS)
     return parser
 
 

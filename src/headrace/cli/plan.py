@@ -9,9 +9,9 @@ from msgspec import Meta
 
 from headrace.cli.flags import parse_flags
 from headrace.core.errors import LaunchError
-from headrace.core.foreign_options import flag_of
+from headrace.core.flags import checked, flag_of
 from headrace.core.media import family_of
-from headrace.core.options import Count, Positive, ServerArgs, checked
+from headrace.core.options import Count, Positive, ServerArgs
 
 _REQUEST_TOKENS = 4096
 _COLUMNS = (

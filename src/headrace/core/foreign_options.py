@@ -1,4 +1,4 @@
-"""SGLang's options that have no field in `ServerArgs`: which are harmless, and which are not."""
+"""SGLang's options that have no field in `ServerArgs`: those that are harmless, and the unknown."""
 
 import logging
 from collections.abc import Iterable
@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from headrace.core.errors import LaunchError
+from headrace.core.flags import flag_of
 
 log = logging.getLogger(__name__)
 
@@ -63,28 +64,24 @@ IGNORED_SWITCHES = (
     "show_time_cost",
     "sleep_on_idle",
 )
-
-# Features that Headrace lacks, each with the value that asks for nothing. Any other is refused.
-MISSING: dict[str, Any] = {
-    "enable_custom_logit_processor": False,
-}
-
-_INSTEAD = {"enable_custom_logit_processor": "name your own with --custom-logit-processors"}
+# Frameworks pass this switch even when it is off. When it is on, it is refused.
+SENT_CODE = "enable_custom_logit_processor"
 
 
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def note_ignored(name: str) -> None:
+    log.warning("Ignoring %s: Headrace chooses its own implementation", flag_of(name))
 
 
 def pass_over(name: str, value: Any, known: Iterable[str]) -> None:
     """Return if the launch can go on without this option, and otherwise say why it cannot."""
+    is_set = value is not None and value is not False
     if name in IGNORED_VALUES or name in IGNORED_SWITCHES:
-        if value is not None and value is not False:
-            log.warning("Ignoring %s: Headrace chooses its own implementation", flag_of(name))
-    elif name not in MISSING:
+        if is_set:
+            note_ignored(name)
+    elif name != SENT_CODE:
         close = get_close_matches(name, list(known), n=1)
         hint = f"; did you mean {flag_of(close[0])}?" if close else ""
         raise LaunchError(f"there is no option {flag_of(name)}{hint}")
-    elif value is not None and value != MISSING[name] and value != str(MISSING[name]):
-        advice = _INSTEAD.get(name, "remove it")
-        raise LaunchError(f"{flag_of(name)} is not supported by this version; {advice}")
+    elif is_set:
+        advice = "name your own with --custom-logit-processors"
+        raise LaunchError(f"{flag_of(name)} is not supported: a request sends no code; {advice}")

@@ -2,18 +2,19 @@
 
 # ruff: noqa: RUF009 (`option` only wraps `field`)
 
-import json
 import re
-from dataclasses import dataclass, field, fields
-from os import PathLike, fspath
-from typing import Annotated, Any, Literal, TypeAlias, get_args, get_origin
+from dataclasses import dataclass, fields
+from os import PathLike
+from typing import Annotated, Any, Literal, TypeAlias
 
-import msgspec.inspect
 from msgspec import Meta
 
+from headrace.core import flags
 from headrace.core.adapters import parse_sources
+from headrace.core.conflicts import refuse_conflicts
 from headrace.core.errors import LaunchError
-from headrace.core.foreign_options import flag_of, pass_over
+from headrace.core.flags import checked, flag_of
+from headrace.core.foreign_options import pass_over
 from headrace.core.lacking import refuse_if_lacking
 from headrace.core.request import Kind
 
@@ -46,7 +47,7 @@ SECRETS = ("api_key", "admin_api_key", *ENGINE_SECRETS)
 
 
 def option(default: Any, topic: str, help: str, *aliases: str) -> Any:
-    return field(default=default, metadata={"topic": topic, "help": help, "aliases": aliases})
+    return flags.option(default, help, *aliases, topic=topic)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -344,7 +345,8 @@ class ServerArgs:
         if checked("disable_cuda_graph", bool, given.get("disable_cuda_graph", False)):
             given |= {"disable_decode_cuda_graph": True, "disable_prefill_cuda_graph": True}
         for spec in fields(self):
-            value = checked(spec.name, spec.type, given.get(spec.name, spec.default))
+            value = given.get(spec.name, spec.default)
+            value = checked(spec.name, spec.type, value, secret=spec.name in SECRETS)
             object.__setattr__(self, spec.name, value)
         if parse_sources(self.lora_paths):
             object.__setattr__(self, "enable_lora", True)
@@ -353,77 +355,13 @@ class ServerArgs:
                 raise LaunchError("With --enable-dp-attention, --dp-size is --attn-dp-size")
             object.__setattr__(self, "attn_dp_size", self.dp_size)
             object.__setattr__(self, "dp_size", 1)
-        self._check_together()
-        self._check_groups()
-        self._check_exclusions()
-        self._check_nodes()
-
-    def _check_together(self) -> None:
         if self.chunked_prefill_size == 0:
             raise LaunchError("--chunked-prefill-size must be positive, or -1")
-        if self.enable_double_sparsity and self.kv_cache_dtype != "auto":
-            raise LaunchError("--enable-double-sparsity cannot be combined with --kv-cache-dtype")
-        if self.enable_response_store and self.api_processes > 1:
-            raise LaunchError("--enable-response-store cannot be combined with --api-processes")
-        if self.allow_local_media_files and self.no_allow_local_media_files:
-            raise LaunchError("--allow-local-media-files is given with its opposite")
         if "@" in self.otlp_traces_endpoint:  # /server_info shows it
             advice = "must hold no password; use OTEL_EXPORTER_OTLP_HEADERS"
             raise LaunchError(f"--otlp-traces-endpoint {advice}")
-        if self.disable_radix_cache and uses_host_memory(self):
-            raise LaunchError(
-                "Cache tiers and disaggregation need the prefix cache, which is off with "
-                "--disable-radix-cache and for models that cannot resume a prompt"
-            )
-        if self.disaggregation_mode == "prefill" and self.dp_size > 1:
-            raise LaunchError("A prefill server takes no --dp-size: give the router several")
-        if self.max_host_loras is not None and self.max_host_loras < self.max_device_loras:
-            raise LaunchError("--max-loaded-loras must be at least --max-loras-per-batch")
-        # Tiers copy pages even while the engine is idle, and copy no routes with them.
-        tiered = self.enable_hierarchical_cache or self.disaggregation_mode != "null"
-        for name in ("enable_memory_saver", "enable_return_routed_experts"):
-            if tiered and getattr(self, name):
-                others = "--enable-hierarchical-cache or --disaggregation-mode"
-                raise LaunchError(f"{flag_of(name)} cannot be combined with {others}")
-        if self.enable_return_routed_experts and self.pp_size > 1:
-            raise LaunchError("--enable-return-routed-experts cannot be combined with --pp-size")
-        seed = "remote_instance_weight_loader_seed_instance_ip"
-        if (self.load_format == "remote_instance") != bool(getattr(self, seed)):
-            raise LaunchError(f"--load-format remote_instance and {flag_of(seed)} go together")
-        for name, needed in _NEEDS.items():
-            if getattr(self, name) and not getattr(self, needed):
-                raise LaunchError(f"{flag_of(name)} needs {flag_of(needed)}")
-
-    def _check_groups(self) -> None:
-        """Those of attention, and those of experts."""
-        for name in ("ep_size", "attn_dp_size"):
-            if self.tp_size % getattr(self, name):
-                raise LaunchError(f"{flag_of(name)} must divide --tp-size, which is {self.tp_size}")
-        for name, needed in _NEEDS_GROUPS.items():
-            if getattr(self, name) and getattr(self, needed) == 1:
-                raise LaunchError(f"{flag_of(name)} needs {flag_of(needed)} above 1")
-
-    def _check_exclusions(self) -> None:
-        given = {spec.name for spec in fields(self) if getattr(self, spec.name) != spec.default}
-        for name, others in _EXCLUDES.items():
-            if name in given and (other := next(filter(given.__contains__, others), None)):
-                raise LaunchError(f"{flag_of(name)} cannot be combined with {flag_of(other)}")
-
-    def _check_nodes(self) -> None:
-        if self.node_rank >= self.nnodes:
-            raise LaunchError(f"--node-rank must be less than --nnodes, which is {self.nnodes}")
-        on_ray = self.distributed_executor_backend == "ray"
-        if on_ray and (self.nnodes == 1 or self.node_rank or self.base_gpu_id):
-            raise LaunchError("Ray needs --nnodes above 1, and sets --node-rank and --base-gpu-id")
-        if self.nnodes == 1:
-            return
-        if (ranks := self.tp_size * self.pp_size) % self.nnodes:
-            raise LaunchError(f"--nnodes must divide --tp-size times --pp-size, which is {ranks}")
-        if self.dp_size > 1:
-            raise LaunchError("--nnodes takes no --dp-size: put a router before several servers")
-        if uses_host_memory(self):
-            raise LaunchError("Cache tiers and disaggregation cannot be combined with --nnodes")
-        if self.dist_init_addr or not on_ray:
+        refuse_conflicts(self)
+        if self.nnodes > 1 and (self.dist_init_addr or self.distributed_executor_backend != "ray"):
             first_node(self)
 
     @property
@@ -448,46 +386,6 @@ class ServerArgs:
 _HOST_AND_PORT = re.compile(
     r"(?:tcp://)?(\[[0-9a-f:.]+\]|(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?):(\d{1,5})", re.ASCII | re.I
 )
-_NEEDS = {
-    "pdmux_prefill_sms": "enable_pdmux",
-    "enable_double_sparsity": "ds_channel_config_path",
-    "ds_channel_config_path": "enable_double_sparsity",
-    "enable_weights_cpu_backup": "enable_memory_saver",
-    "hicache_storage_backend": "enable_hierarchical_cache",
-    "hicache_storage_dir": "hicache_storage_backend",
-    "ssl_keyfile": "ssl_certfile",
-    "max_lora_rank": "enable_lora",
-    "lora_target_modules": "enable_lora",
-    "schedule_low_priority_values_first": "enable_priority_scheduling",
-    "speculative_draft_model_path": "speculative_algorithm",
-}
-_NEEDS_GROUPS = {
-    "enable_two_batch_overlap": "attn_dp_size",
-    "ep_num_redundant_experts": "ep_size",
-    "enable_eplb": "ep_size",
-}
-_EXCLUDES = {
-    "attn_dp_size": (
-        "pp_size",
-        "enable_hierarchical_cache",
-        "disaggregation_mode",
-        "enable_return_routed_experts",
-    ),
-    "enable_double_sparsity": ("enable_deterministic_inference", "speculative_algorithm"),
-    "enable_pdmux": (
-        *("tp_size", "pp_size", "speculative_algorithm", "enable_lora", "cpu_offload_gb"),
-        *("disable_radix_cache", "enable_hierarchical_cache", "disaggregation_mode"),
-        *("enable_priority_scheduling", "enable_return_routed_experts"),
-    ),
-    "enable_two_batch_overlap": ("enable_lora", "enable_double_sparsity"),
-    # The order of a token's sum would depend on which ranks serve it.
-    "ep_num_redundant_experts": ("enable_deterministic_inference",),
-    "enable_eplb": (
-        "enable_deterministic_inference",
-        "remote_instance_weight_loader_seed_instance_ip",
-    ),
-}
-
 FIELD_OF = {
     spelling: spec.name
     for spec in fields(ServerArgs)
@@ -520,37 +418,3 @@ def _by_field(options: dict[str, Any]) -> dict[str, Any]:
         elif value is not None and given.setdefault(FIELD_OF[spelling], value) != value:
             raise LaunchError(f"{flag_of(FIELD_OF[spelling])} is given twice, with two values")
     return given
-
-
-def checked(name: str, kind: Any, value: Any) -> Any:
-    """The value as its field's type. Text is converted, since command lines hold nothing else."""
-    shown = "" if name in SECRETS else f" {value!r}"
-    try:
-        if isinstance(value, PathLike):
-            value = fspath(value)
-        elif hasattr(value, "item"):  # a NumPy scalar
-            value = value.item()
-        elif isinstance(value, str) and takes_json(kind):
-            value = json.loads(value)
-        elif isinstance(value, str):
-            value = {choice.lower(): choice for choice in choices_of(kind)}.get(
-                value.lower(), value
-            )
-        return msgspec.convert(value, kind, strict=False)
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        choices = choices_of(kind)
-        reason = f"choose from {', '.join(choices)}" if choices else str(error)
-        raise LaunchError(f"{flag_of(name)}{shown} is not valid: {reason}") from None
-
-
-def takes_json(kind: Any) -> bool:
-    return any(get_origin(member) is dict for member in get_args(kind))
-
-
-def choices_of(kind: Any) -> tuple[str, ...]:
-    """The values that a field's type lists, if it lists any."""
-    described = msgspec.inspect.type_info(kind)
-    for member in getattr(described, "types", (described,)):
-        if isinstance(member, msgspec.inspect.LiteralType):
-            return tuple(map(str, member.values))
-    return ()

@@ -12,8 +12,11 @@ import time
 from contextlib import suppress
 from typing import Any, Self
 
+import msgspec
+
+from headrace.core.adapters import parse_sources
 from headrace.core.errors import LaunchError
-from headrace.core.foreign_options import flag_of
+from headrace.core.flags import flag_of, variable_of
 from headrace.core.options import SECRETS, ServerArgs
 from headrace.lang.endpoint import RuntimeEndpoint
 from headrace.lang.errors import ProgramError
@@ -36,7 +39,7 @@ class Runtime(RuntimeEndpoint):
         self.url = args.url()
         self.endpoint = self
         self._launch_timeout_s = launch_timeout
-        keys = {f"HEADRACE_{name.upper()}": getattr(args, name) or "" for name in SECRETS}
+        keys = {variable_of(name): getattr(args, name) or "" for name in SECRETS}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "headrace", "serve", *_flags(args)],
             stdin=subprocess.DEVNULL,
@@ -93,12 +96,18 @@ def _free_port(args: ServerArgs) -> int:
 
 
 def _flags(args: ServerArgs) -> list[str]:
-    flags = []
-    for name, value in args.public().items():
+    """The command line that gives these options, but for the keys."""
+    adapters = msgspec.to_builtins(parse_sources(args.lora_paths))
+    words = []
+    for name, value in (args.public() | {"lora_paths": adapters}).items():
         if value is True:
-            flags.append(flag_of(name))
+            words.append(flag_of(name))
+        elif isinstance(value, list):
+            words += [flag_of(name), *map(_word, value)] if value else []
         elif value is not None and value is not False:
-            flags.append(
-                f"{flag_of(name)}={json.dumps(value) if isinstance(value, dict) else value}"
-            )
-    return flags
+            words.append(f"{flag_of(name)}={_word(value)}")
+    return words
+
+
+def _word(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, dict) else str(value)

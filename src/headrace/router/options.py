@@ -1,21 +1,25 @@
 """The router's flags, under SGLang's names."""
 
-# ruff: noqa: RUF009 (`_option` only wraps `field`)
+# ruff: noqa: RUF009 (`option` only wraps `field`)
 
 import argparse
-import logging
-import os
-import re
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Annotated, Any, Literal, NoReturn, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta
 
 from headrace.core.errors import LaunchError
-from headrace.core.foreign_options import flag_of
-from headrace.core.options import Count, Index, Name, Positive, ServerArgs, checked, choices_of
-
-log = logging.getLogger(__name__)
+from headrace.core.flags import (
+    Parser,
+    add_flag,
+    checked,
+    checked_fields,
+    flag_of,
+    from_environment,
+    option,
+)
+from headrace.core.foreign_options import note_ignored
+from headrace.core.options import Count, Index, Name, Positive, ServerArgs
 
 Port: TypeAlias = Annotated[int, Meta(ge=1, le=65535)]
 PolicyName: TypeAlias = Literal[
@@ -39,14 +43,7 @@ _KUBERNETES = (
     "service_discovery", "service_discovery_namespace", "service_discovery_port", "selector",
     "prefill_selector", "decode_selector",
 )  # fmt: skip
-# Features that this router lacks, and what to do instead.
-_MISSING = {
-    **dict.fromkeys(_KUBERNETES, "name a headless service: --worker-urls dns+http://NAME:30000"),
-}
-
-
-def _option(default: Any, help: str) -> Any:
-    return field(default=default, metadata={"help": help})
+_KEYS = ("api_key", "admin_api_key", "worker_api_key")
 
 
 @dataclass(frozen=True)
@@ -63,44 +60,37 @@ class Listed:
 class RouterArgs:
     front: ServerArgs  # the address, keys and logs, as a server has them
     workers: tuple[Listed, ...] = field(default_factory=tuple)
-    worker_api_key: Name | None = _option(None, "sent to workers in place of the client's key")
-    policy: PolicyName = _option("cache_aware", "how a worker is chosen")
-    pd_disaggregation: bool = _option(False, "pair a prefill with a decode server for each request")
-    prefill_policy: PolicyName | None = _option(None, "--policy, for prefill servers")
-    decode_policy: PolicyName | None = _option(None, "--policy, for decode servers")
-    cache_threshold: Annotated[float, Meta(ge=0, le=1)] = _option(
+    worker_api_key: Name | None = option(None, "sent to workers in place of the client's key")
+    policy: PolicyName = option("cache_aware", "how a worker is chosen")
+    pd_disaggregation: bool = option(False, "pair a prefill with a decode server for each request")
+    prefill_policy: PolicyName | None = option(None, "--policy, for prefill servers")
+    decode_policy: PolicyName | None = option(None, "--policy, for decode servers")
+    cache_threshold: Annotated[float, Meta(ge=0, le=1)] = option(
         0.3, "the share of a prompt that a worker must have seen, to be preferred"
     )
-    balance_abs_threshold: Index = _option(8, "it is passed over with this many more requests...")
-    balance_rel_threshold: Annotated[float, Meta(ge=1, le=1e9)] = _option(
+    balance_abs_threshold: Index = option(8, "it is passed over with this many more requests...")
+    balance_rel_threshold: Annotated[float, Meta(ge=1, le=1e9)] = option(
         1.5, "...and this many times those of the idlest"
     )
-    enable_igw: bool = _option(False, "check `model` even before two models have been seen")
-    request_timeout_secs: Positive = _option(1800.0, "from a request's arrival to its end")
-    max_payload_size: Count = _option(32 * 2**20, "most bytes in a request's body")
-    max_concurrent_requests: Annotated[int, Meta(ge=-1)] = _option(-1, "more wait; -1 is no limit")
-    queue_size: Index = _option(100, "most that wait; others get 429")
-    queue_timeout_secs: Positive = _option(60.0, "how long they wait")
-    retry_max_retries: Index = _option(5, "other workers to try before the first byte")
-    disable_retries: bool = _option(False, "try none")
-    cb_failure_threshold: Count = _option(10, "failures in a row that open a worker's circuit")
-    cb_timeout_duration_secs: Positive = _option(10.0, "between trial requests while it is open")
-    disable_circuit_breaker: bool = _option(False, "open no circuit")
-    health_check_endpoint: Annotated[str, Meta(pattern=r"\A/[!-~]*\Z")] = _option(
+    enable_igw: bool = option(False, "check `model` even before two models have been seen")
+    request_timeout_secs: Positive = option(1800.0, "from a request's arrival to its end")
+    max_payload_size: Count = option(32 * 2**20, "most bytes in a request's body")
+    max_concurrent_requests: Annotated[int, Meta(ge=-1)] = option(-1, "more wait; -1 is no limit")
+    queue_size: Index = option(100, "most that wait; others get 429")
+    queue_timeout_secs: Positive = option(60.0, "how long they wait")
+    retry_max_retries: Index = option(5, "other workers to try before the first byte")
+    disable_retries: bool = option(False, "try none")
+    cb_failure_threshold: Count = option(10, "failures in a row that open a worker's circuit")
+    cb_timeout_duration_secs: Positive = option(10.0, "between trial requests while it is open")
+    disable_circuit_breaker: bool = option(False, "open no circuit")
+    health_check_endpoint: Annotated[str, Meta(pattern=r"\A/[!-~]*\Z")] = option(
         "/health", "the route to check"
     )
-    health_check_interval_secs: Positive = _option(5.0, "between checks, and between DNS lookups")
-    health_check_timeout_secs: Positive = _option(5.0, "how long a check waits")
-    health_failure_threshold: Count = _option(3, "unanswered checks that mark a worker as frozen")
-    prometheus_port: Port | None = _option(None, "a further port for /metrics")
-    prometheus_host: Name | None = _option(None, "its address; --host by default")
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        if message.startswith("ambiguous"):  # argparse repeats the value, which may be a key
-            message = re.sub(r"(?s)=.*(?= could match )", "", message)
-        raise LaunchError(f"{message}; see {self.prog} --help")
+    health_check_interval_secs: Positive = option(5.0, "between checks, and between DNS lookups")
+    health_check_timeout_secs: Positive = option(5.0, "how long a check waits")
+    health_failure_threshold: Count = option(3, "unanswered checks that mark a worker as frozen")
+    prometheus_port: Port | None = option(None, "a further port for /metrics")
+    prometheus_host: Name | None = option(None, "its address; --host by default")
 
 
 def parse_flags(words: list[str]) -> RouterArgs:
@@ -108,20 +98,16 @@ def parse_flags(words: list[str]) -> RouterArgs:
     if unknown:  # only names are repeated: the word after a misspelt flag may be a key
         flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
         raise LaunchError(f"there is no option {flags[0]}" if flags else "a value has no flag")
-    keys = ("api_key", "admin_api_key", "worker_api_key")
-    given: dict[str, Any] = {key: os.environ.get(f"HEADRACE_{key.upper()}") or None for key in keys}
-    given |= vars(parsed)
-    for name, advice in _MISSING.items():
-        if name in given:
-            raise LaunchError(f"{flag_of(name)} is not supported by this version; {advice}")
-    for name in _IGNORED:
-        if name in given:
-            log.warning("Ignoring %s: Headrace chooses its own implementation", flag_of(name))
+    given = from_environment(_KEYS) | vars(parsed)
+    for name in filter(given.__contains__, _KUBERNETES):
+        advice = "name a headless service: --worker-urls dns+http://NAME:30000"
+        raise LaunchError(f"{flag_of(name)} is not supported by this version; {advice}")
+    for name in filter(given.__contains__, _IGNORED):
+        note_ignored(name)
     if given.get("log_level") == "warn":
         given["log_level"] = "warning"
     front = ServerArgs("router", **{name: given.get(name) for name in _FRONT})
-    specs = (spec for spec in fields(RouterArgs) if spec.name in given)
-    own = {spec.name: checked(spec.name, spec.type, given[spec.name]) for spec in specs}
+    own = checked_fields(RouterArgs, given)
     if own.get("max_concurrent_requests") == 0:
         raise LaunchError("--max-concurrent-requests must be positive, or -1")
     paired = [*map(_prefill, given.get("prefill", ()))]
@@ -139,8 +125,8 @@ def _prefill(words: list[str]) -> Listed:
     return Listed(url, "prefill", bootstrap_port=port)
 
 
-def _parser() -> _Parser:
-    parser = _Parser("headrace router", argument_default=argparse.SUPPRESS)
+def _parser() -> Parser:
+    parser = Parser("headrace router")
     add = parser.add_argument
     text = "http://HOST:PORT, or dns+http://NAME:PORT for every address that the name has"
     add("--worker-urls", nargs="*", action="extend", metavar="URL", help=text)
@@ -149,14 +135,7 @@ def _parser() -> _Parser:
     add("--decode", nargs="+", action="extend", metavar="URL", help="decode servers")
     shared = [spec for spec in fields(ServerArgs) if spec.name in _FRONT]
     for spec in (*shared, *(spec for spec in fields(RouterArgs) if spec.default is not MISSING)):
-        text = spec.metadata["help"]
-        if spec.type is bool:
-            add(flag_of(spec.name), action="store_true", help=text)
-            continue
-        if choices := choices_of(spec.type):
-            text += f" ({', '.join(choices)})"
-        text += "" if spec.default is None else f" [{spec.default}]"
-        add(flag_of(spec.name), metavar=spec.name.rpartition("_")[2].upper(), help=text)
-    for name in (*_IGNORED, *_MISSING):
+        add_flag(parser, spec)
+    for name in (*_IGNORED, *_KUBERNETES):
         add(flag_of(name), nargs="*", help=argparse.SUPPRESS)
     return parser

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from headrace.core.errors import LaunchError
-from headrace.core.foreign_options import flag_of
+from headrace.core.flags import flag_of
 from headrace.core.media import family_of, why_text_only
 from headrace.core.options import ServerArgs
 from headrace.core.pooling import Pooling
