@@ -13,8 +13,9 @@ import uvloop
 from aiohttp import web
 
 from headrace.router.app import Router
-from headrace.router.launch import Front, open_port
+from headrace.router.launch import Front
 from headrace.router.options import parse_flags
+from headrace.server.listening import open_port
 from tests.server.running import events_of
 
 
@@ -140,7 +141,7 @@ async def routing(mocks, *flags, listed=True):
             await mock.start()
     urls = ["--worker-urls", *(mock.url for mock in mocks)] if listed else []
     args = parse_flags(["--port", "0", *urls, *map(str, flags)])
-    listener, address = open_port(args.front)
+    (listener,), address = open_port(args.front)
     router = Router(replace(args, front=address))
     front = Front(router, listener)
     life = asyncio.create_task(front.live())

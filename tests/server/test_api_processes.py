@@ -11,7 +11,7 @@ from headrace.core.errors import LaunchError, RequestError
 from headrace.core.options import ServerArgs
 from headrace.engine.api.peers import PeerLost, Peers
 from headrace.engine.pipe import Pipe, pipe_ends
-from headrace.server.listening import listen
+from headrace.server.listening import open_port
 from tests.parrot import END_ID, logprob
 from tests.server.running import Server, events_of, eventually, gone
 from tests.server.scraping import Scrape
@@ -90,10 +90,10 @@ def test_a_frozen_process_ends_the_server(tmp_path, tiny_model):
 
 def test_a_second_server_cannot_join_the_shared_port():
     with ExitStack() as stack:
-        listeners = listen(ServerArgs("model", port=0, api_processes=2))
+        listeners, _ = open_port(ServerArgs("model", port=0), 2)
         (port,) = {stack.enter_context(each).getsockname()[1] for each in listeners}
         with pytest.raises(LaunchError, match="--port"):
-            listen(ServerArgs("model", port=port, api_processes=2))
+            open_port(ServerArgs("model", port=port), 2)
 
 
 def test_a_pipe_keeps_order_without_waiting_and_tells_of_its_end():

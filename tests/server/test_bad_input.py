@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from headrace.engine.api.native import GenerateBody
-from headrace.server.exchange import MAX_BODY_BYTES, MAX_NESTING, MAX_PROMPTS
+from headrace.server.bodies import MAX_BODY_BYTES, MAX_NESTING, MAX_PROMPTS
 from headrace.server.openai.chat import ChatBody
 from headrace.server.openai.completions import CompletionBody
 from headrace.text.params import MAX_GRAMMAR_CHARS, SamplingParams

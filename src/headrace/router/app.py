@@ -19,13 +19,13 @@ from headrace.router.relay import Relay
 from headrace.router.upstream import Reply
 from headrace.router.worker import Worker
 from headrace.server.access import ADMINISTRATIVE, RESTRICTED
-from headrace.server.replies import error_response, json_response
+from headrace.server.bodies import read_body
+from headrace.server.replies import METRICS_TYPE, error_response, json_response
 
 Endpoint: TypeAlias = Callable[[Call], Awaitable[Response]]
 
 PROBES = ("/liveness", "/readiness")
 WORKER_ROUTES = ("/workers", "/add_worker", "/remove_worker", "/list_workers", "/get_loads")
-METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _METHODS = frozenset({"DELETE", "GET", "PATCH", "POST", "PUT"})
 
 
@@ -52,7 +52,7 @@ class Workers:
         try:
             if scope["method"] not in _METHODS:
                 raise RequestError("Method Not Allowed", status=405)
-            call = await Call.read(scope, receive, self.args.max_payload_size)
+            call = Call(scope, await read_body(scope, receive, self.args.max_payload_size))
             if endpoint := self.endpoint_of(call):
                 response = await endpoint(call)
             elif self.draining:

@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl
 
 import msgspec
 from msgspec import Raw, Struct
-from starlette.types import Receive, Scope
+from starlette.types import Scope
 
 from headrace.core.errors import RequestError
 from headrace.router.upstream import HOP_HEADERS, Headers
@@ -67,19 +67,6 @@ class Call:
         """A GET of the router's own."""
         scope = {"method": "GET", "path": path, "raw_path": path.encode(), "query_string": b""}
         return cls(scope | {"headers": ()}, b"")
-
-    @classmethod
-    async def read(cls, scope: Scope, receive: Receive, most_bytes: int) -> "Call":
-        parts, size = [], 0
-        while True:
-            message = await receive()
-            if message["type"] != "http.request":
-                raise RequestError("the body was cut short")
-            parts.append(message["body"])
-            if (size := size + len(parts[-1])) > most_bytes:
-                raise RequestError(f"the body may have at most {most_bytes} bytes", status=413)
-            if not message["more_body"]:
-                return cls(scope, b"".join(parts))
 
     def parameter(self, name: str) -> str | None:
         return dict(parse_qsl(self.query.decode("latin-1"))).get(name) if self.query else None

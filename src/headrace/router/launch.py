@@ -3,24 +3,19 @@
 import asyncio
 import gc
 import logging
-import signal
 import socket
-import time
 from dataclasses import replace
-from types import FrameType
 
 import uvloop
 from prometheus_client import start_http_server
-from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from headrace.core.errors import LaunchError, RequestError
-from headrace.core.options import ServerArgs
 from headrace.engine.logs import show_logs
 from headrace.router.app import PROBES, WORKER_ROUTES, Router, Workers
 from headrace.router.options import RouterArgs
-from headrace.server.access import Access
-from headrace.server.listening import allow_many_connections, check_certificate, listen
+from headrace.server.access import Access, open_to_pages
+from headrace.server.listening import open_port
 from headrace.server.web import Web
 
 log = logging.getLogger(__name__)
@@ -28,7 +23,8 @@ log = logging.getLogger(__name__)
 
 def route(args: RouterArgs) -> int:
     """Serve until a signal comes, and return the process's exit code."""
-    listener, front = open_port(args.front)
+    show_logs(args.front.log_level)
+    (listener,), front = open_port(args.front)
     with listener:
         router = Router(replace(args, front=front))
         if port := args.prometheus_port:
@@ -42,14 +38,6 @@ def route(args: RouterArgs) -> int:
     return 0
 
 
-def open_port(args: ServerArgs) -> tuple[socket.socket, ServerArgs]:
-    show_logs(args.log_level)
-    check_certificate(args)
-    allow_many_connections()
-    (listener,) = listen(replace(args, api_processes=1))
-    return listener, replace(args, port=listener.getsockname()[1])
-
-
 class Front(Web):
     def __init__(self, workers: Workers, listener: socket.socket) -> None:
         args = workers.args.front
@@ -58,35 +46,20 @@ class Front(Web):
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             await (workers if scope["path"] in PROBES else guarded)(scope, receive, send)
 
-        shared = CORSMiddleware(app, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
-        super().__init__(shared, args, listener)
+        super().__init__(open_to_pages(app), args, listener)
         self._workers = workers
-        self._ending = asyncio.Event()
-        self._end_by_s = 0.0
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A first SIGTERM lets running requests finish. Anything else ends them now."""
-        patient = sig == signal.SIGTERM and not self._workers.draining
-        self.end(self._workers.args.front.drain_timeout if patient else 0.0)
 
     def end(self, within_s: float) -> None:
-        self._workers.draining, self._end_by_s = True, time.monotonic() + within_s
-        self._loop.call_soon_threadsafe(self._ending.set)
+        self._workers.draining = True
+        super().end(within_s)
 
     async def live(self) -> None:
-        self._loop, workers = asyncio.get_running_loop(), self._workers
+        workers = self._workers
         try:
             workers.fleet.start()
         except RequestError as error:
             raise LaunchError(str(error)) from None
-        http = asyncio.create_task(self.serve(sockets=[]))
-        acceptor = self.accept()
-        try:
-            await self._ending.wait()
-            while workers.relay.open_requests and time.monotonic() < self._end_by_s:
+        async with self.serving(lambda: workers.fleet.close("the server is shutting down")):
+            await self.ending.wait()
+            while workers.relay.open_requests and self.may_wait:
                 await asyncio.sleep(0.05)
-        finally:
-            acceptor.close()
-            workers.fleet.close("the server is shutting down")
-            self.should_exit = True
-            await http

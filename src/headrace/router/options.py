@@ -20,6 +20,7 @@ from headrace.core.flags import (
 )
 from headrace.core.foreign_options import note_ignored
 from headrace.core.options import Count, Index, Name, Positive, ServerArgs
+from headrace.server.bodies import MAX_BODY_BYTES
 
 Port: TypeAlias = Annotated[int, Meta(ge=1, le=65535)]
 PolicyName: TypeAlias = Literal[
@@ -74,7 +75,7 @@ class RouterArgs:
     )
     enable_igw: bool = option(False, "check `model` even before two models have been seen")
     request_timeout_secs: Positive = option(1800.0, "from a request's arrival to its end")
-    max_payload_size: Count = option(32 * 2**20, "most bytes in a request's body")
+    max_payload_size: Count = option(MAX_BODY_BYTES, "most bytes in a request's body")
     max_concurrent_requests: Annotated[int, Meta(ge=-1)] = option(-1, "more wait; -1 is no limit")
     queue_size: Index = option(100, "most that wait; others get 429")
     queue_timeout_secs: Positive = option(60.0, "how long they wait")

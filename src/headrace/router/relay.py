@@ -20,7 +20,8 @@ from headrace.router.policies import Homes, make_policy
 from headrace.router.upstream import Reply
 from headrace.router.worker import Worker
 from headrace.server.access import OPEN
-from headrace.server.replies import error_fields
+from headrace.server.bodies import until_disconnect
+from headrace.server.replies import DONE, error_fields, event, named_event
 
 _NAMED_EVENTS = ("/v1/messages", "/v1/responses")
 _REDIRECTS = range(300, 400)
@@ -96,7 +97,7 @@ class Relay:
         if last is None:
             raise RequestError(problem, status=503)
         if last.streamed and not last.ended:
-            last.body += b"data: [DONE]\n\n" * (b"[DONE]" not in last.body)
+            last.body += DONE * (b"[DONE]" not in last.body)
         await client.begin(last, whole=True)
 
     def _attempt(self, worker: Worker, call: Call) -> Attempt:
@@ -165,14 +166,10 @@ class _Client:
             raise error
         fields = error_fields(error)
         if self._path in _NAMED_EVENTS:
-            event = {
-                "type": "error",
-                "message": str(error),
-                "error": fields | {"type": "api_error"},
-            }
-            ending = b"event: error\ndata: %b\n\n" % msgspec.json.encode(event)
+            named = {"message": str(error), "error": fields | {"type": "api_error"}}
+            ending = named_event("error", named)
         else:
-            ending = b"data: %b\n\ndata: [DONE]\n\n" % msgspec.json.encode({"error": fields})
+            ending = event({"error": fields}) + DONE
         gap = b"" if self._sent.endswith(b"\n\n") else b"\n"
         await self._send({"type": "http.response.body", "body": gap + ending})
 
@@ -191,7 +188,6 @@ def _stored_name(call: Call) -> str | None:
 
 
 async def _expire_on_disconnect(receive: Receive, deadline: asyncio.Timeout) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    await until_disconnect(receive)
     if not deadline.expired():
         deadline.reschedule(0)

@@ -22,12 +22,14 @@ from headrace.core.errors import RequestError
 from headrace.core.options import ServerArgs
 from headrace.engine.api.link import ENGINE_MODULE
 from headrace.engine.child import Child, how_it_ended
-from headrace.router.app import METRICS_TYPE, Workers
+from headrace.engine.logs import show_logs
+from headrace.router.app import Workers
 from headrace.router.call import Call
-from headrace.router.launch import Front, open_port
+from headrace.router.launch import Front
 from headrace.router.options import Listed, RouterArgs
 from headrace.router.worker import Worker
-from headrace.server.replies import json_response
+from headrace.server.listening import open_port
+from headrace.server.replies import METRICS_TYPE, json_response
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +41,8 @@ _FOREVER_S = 1e9
 def serve_replicas(args: ServerArgs, engine_module: str = ENGINE_MODULE) -> int:
     """Serve until a signal or a replica's end, and return the process's exit code."""
     began_s, key = time.monotonic(), secrets.token_urlsafe()  # so that only the router gets in
-    listener, args = open_port(args)
+    show_logs(args.log_level)
+    (listener,), args = open_port(args)
     with listener, contextlib.ExitStack() as stack:
         children, urls = [], []
         for rank in range(args.dp_size):

@@ -5,6 +5,7 @@ import ipaddress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -71,6 +72,11 @@ class Access:
             needs = "--admin-api-key, --api-key or --allow-open-admin"
             return json_response({"error": f"Off loopback, this route needs {needs}"}, 403)
         return None
+
+
+def open_to_pages(app: ASGIApp) -> ASGIApp:
+    """CORS admits every origin. `Access` is what keeps other sites from administering."""
+    return CORSMiddleware(app, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
 
 
 def _bears_one_of(keys: list[str], headers: Headers) -> bool:

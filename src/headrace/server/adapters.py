@@ -5,7 +5,9 @@ from msgspec import structs
 
 from headrace.core.adapters import AdapterSource
 from headrace.engine.api.adapter_names import AdapterUpdate, UnloadBody
-from headrace.server.exchange import client_of, json_response, read_object
+from headrace.server.bodies import read_object
+from headrace.server.exchange import started_client
+from headrace.server.replies import json_response
 from headrace.server.schemas import takes
 
 router = APIRouter()
@@ -14,17 +16,13 @@ router = APIRouter()
 @router.post("/load_lora_adapter", openapi_extra=takes(AdapterSource))
 async def load_lora_adapter(request: Request) -> Response:
     """Load a PEFT adapter from a folder or the Hub, under a name that requests can then give."""
-    client = client_of(request)
-    client.require_started()
-    return _reply(await client.adapters.load(await read_object(request)))
+    return _reply(await started_client(request).adapters.load(await read_object(request)))
 
 
 @router.post("/unload_lora_adapter", openapi_extra=takes(UnloadBody))
 async def unload_lora_adapter(request: Request) -> Response:
     """Refuse new requests for an adapter, wait for its open ones, and free its memory."""
-    client = client_of(request)
-    client.require_started()
-    return _reply(await client.adapters.unload(await read_object(request)))
+    return _reply(await started_client(request).adapters.unload(await read_object(request)))
 
 
 def _reply(update: AdapterUpdate) -> Response:

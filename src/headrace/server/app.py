@@ -7,7 +7,6 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace import __version__
@@ -27,10 +26,12 @@ from headrace.server import (
     vectors,
     weights,
 )
-from headrace.server.access import Access
+from headrace.server.access import Access, open_to_pages
 from headrace.server.anthropic import messages
-from headrace.server.exchange import error_response, header
+from headrace.server.anthropic.reply import anthropic_refusal
+from headrace.server.bodies import header
 from headrace.server.openai import chat, completions, models, responses, transcriptions
+from headrace.server.replies import error_response
 from headrace.server.schemas import KEYS, REFUSALS, describe_replies
 
 # The endpoints of these take the `Request` alone and return a `Response`.
@@ -75,7 +76,7 @@ def create_routes(client: Client) -> FastAPI:
 
 def create_app(client: Client) -> ASGIApp:
     guarded = Access(_Direct(create_routes(client)), client.args)
-    shared = CORSMiddleware(guarded, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
+    shared = open_to_pages(guarded)
 
     def serve(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         """CORS wraps every chunk, and has nothing to say to a POST that no page sent."""
@@ -126,8 +127,9 @@ class _Direct:
 
 
 async def _explain(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestError):
-        return error_response(error)
     if isinstance(error, HTTPException):
-        return error_response(RequestError(error.detail, status=error.status_code))
-    return error_response(RequestError("the server failed; its log says why", status=500))
+        error = RequestError(error.detail, status=error.status_code)
+    if not isinstance(error, RequestError):
+        error = RequestError("the server failed; its log says why", status=500)
+    is_anthropic = request.scope["path"].startswith("/v1/messages")
+    return (anthropic_refusal if is_anthropic else error_response)(error)

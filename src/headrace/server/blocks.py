@@ -3,20 +3,17 @@
 OpenAI's responses and Anthropic's messages are both of this kind, and differ only in wording.
 """
 
-import logging
 from abc import ABC, abstractmethod
 from typing import Any, Literal
 
 from msgspec import Struct
-from starlette.responses import Response
-from starlette.types import Send
+from starlette.types import Receive, Scope, Send
 
 from headrace.core.errors import RequestError
 from headrace.engine.api.generation import Generation, Sequence
-from headrace.server.exchange import GenerationResponse, encode
+from headrace.server.exchange import GenerationResponse, shown_as
+from headrace.server.replies import json_response, named_event
 from headrace.text.parsers import Arguments, CallClosed, CallOpened, Content, Event, Reasoning
-
-log = logging.getLogger(__name__)
 
 
 class Block(Struct):
@@ -45,9 +42,6 @@ class BlockWriter(ABC):
     def body(self, sequence: Sequence) -> dict[str, Any]:
         """The reply as far as it has come."""
 
-    @abstractmethod
-    def refusal(self, error: RequestError) -> Response: ...
-
     # Each of these emits its dialect's events.
 
     @abstractmethod
@@ -70,8 +64,7 @@ class BlockWriter(ABC):
 
     def emit(self, name: str, /, **fields: Any) -> None:
         if self._events is not None:
-            data = encode({"type": name, **fields})
-            self._events.append(b"event: %b\ndata: %b\n\n" % (name.encode(), data))
+            self._events.append(named_event(name, fields))
 
     async def follow(self, generation: Generation, send: Send | None = None) -> None:
         """Read to the end. A stream's events go to `send`, and so does its failure."""
@@ -84,12 +77,10 @@ class BlockWriter(ABC):
                 if send and self._events:
                     await send(self._drain() | {"more_body": True})
         except Exception as error:
-            if not isinstance(error, RequestError):
-                log.exception("A reply failed")
-                error = RequestError("the reply failed; the server's log says why", status=500)
-            self.failed(sequence, error)
+            shown = shown_as(error)
+            self.failed(sequence, shown)
             if send is None:
-                raise error from None
+                raise shown from None
         if send:
             await send(self._drain())
 
@@ -141,12 +132,11 @@ class BlockResponse(GenerationResponse):
         super().__init__(generation)
         self._writer = writer
 
-    async def whole(self) -> dict[str, Any]:
-        await self._writer.follow(self.generation)
-        return self._writer.body(self.generation.sequences[0])
-
-    async def stream(self, send: Send) -> None:
-        await self._writer.follow(self.generation, send)
-
-    def refusal(self, error: RequestError) -> Response:
-        return self._writer.refusal(error)
+    async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        generation, writer = self.generation, self._writer
+        if generation.streamed:
+            await self.open_stream(send)
+            await writer.follow(generation, send)
+        else:
+            await writer.follow(generation)
+            await json_response(writer.body(generation.sequences[0]))(scope, receive, send)

@@ -8,14 +8,9 @@ from msgspec import Raw
 
 from headrace.engine.api.generation import Sequence
 from headrace.engine.api.native import GenerateBody, NativeCall, Reply, growing_lists
-from headrace.server.exchange import (
-    answer,
-    check_prompt_count,
-    client_of,
-    encode,
-    event,
-    read_object,
-)
+from headrace.server.bodies import check_prompt_count, read_object
+from headrace.server.exchange import Writer, answer, client_of
+from headrace.server.replies import encode, event
 from headrace.server.schemas import takes
 from headrace.text.params import SamplingParams
 
@@ -39,7 +34,7 @@ async def generate(request: Request) -> Response:
     return await answer(request, call.jobs(), writer, streamed=call.streamed)
 
 
-class _Writer:
+class _Writer(Writer):
     def __init__(self, call: NativeCall, cumulative: bool) -> None:
         self._call = call
         self._so_far: dict[int, _SoFar] | None = defaultdict(_SoFar) if cumulative else None
@@ -52,9 +47,6 @@ class _Writer:
         if self._so_far is not None:
             self._so_far[sequence.index].widen(chunk)
         return event(chunk)
-
-    def closing(self, sequences: list[Sequence]) -> bytes:
-        return b""
 
 
 class _SoFar:

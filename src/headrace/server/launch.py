@@ -1,7 +1,6 @@
 """Starting a server, in the order that fails soonest and is ready soonest."""
 
 import contextlib
-import dataclasses
 import time
 
 from headrace.core.options import ServerArgs
@@ -9,7 +8,7 @@ from headrace.engine.api.link import ENGINE_MODULE, Link
 from headrace.engine.logs import show_logs
 from headrace.engine.nodes.joining import serve_node
 from headrace.server.crew import start_crew
-from headrace.server.listening import allow_many_connections, check_certificate, listen
+from headrace.server.listening import open_port
 
 _EXIT_GRACE_S = 10.0
 
@@ -20,11 +19,10 @@ def serve(args: ServerArgs, engine_module: str = ENGINE_MODULE) -> int:
         return serve_node(args)
     began_s = time.monotonic()
     show_logs(args.log_level)
-    check_certificate(args)
-    allow_many_connections()
+    listeners, args = open_port(args, args.api_processes)
     with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(listener) for listener in listen(args)]
-        args = dataclasses.replace(args, port=listeners[0].getsockname()[1])
+        for listener in listeners:
+            stack.enter_context(listener)
         link = Link(args, engine_module, args.api_processes)
         stack.callback(link.close)
         peers, crew = start_crew(args, link.spare, listeners[1:], stack)

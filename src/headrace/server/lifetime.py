@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import signal
 import socket
 import time
 from types import FrameType
@@ -17,7 +16,7 @@ from headrace.engine.api.peers import PeerLost
 from headrace.engine.child import Child, how_it_ended
 from headrace.engine.reports.status import model_name
 from headrace.server.app import ROUTERS, create_app
-from headrace.server.metrics import Counted
+from headrace.server.counting import Counted
 from headrace.server.pacing import ARRIVALS_PER_TURN, Paced
 from headrace.server.web import Web
 
@@ -44,18 +43,10 @@ class _Lifetime(Web):
         raise NotImplementedError
 
     async def _serve_http(self) -> int:
-        self._loop = asyncio.get_running_loop()
         life = asyncio.create_task(self._live())
-        http = asyncio.create_task(self.serve(sockets=[]))
-        acceptor = self.accept(ARRIVALS_PER_TURN)
-        try:
+        async with self.serving(self._stop, ARRIVALS_PER_TURN) as http:
             await asyncio.wait([life, http], return_when=asyncio.FIRST_COMPLETED)
             return life.result() if life.done() else 1
-        finally:
-            acceptor.close()
-            self._stop()
-            self.should_exit = True
-            await http
 
     async def _start(self) -> None:
         await self._client.start()
@@ -80,19 +71,11 @@ class Leader(_Lifetime):
         super().__init__(client, listener)
         self._crew = crew
         self._began_s = began_s
-        self._end_by_s: float | None = None
-        self._signalled = asyncio.Event()
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A first SIGTERM lets running requests finish. Anything else ends them now."""
-        patient = sig == signal.SIGTERM and self._end_by_s is None
-        self._end_by_s = time.monotonic() + (self._client.args.drain_timeout if patient else 0.0)
-        self._loop.call_soon_threadsafe(self._signalled.set)
 
     async def _live(self) -> int:
         engine = asyncio.create_task(self._engine_life())
         crew = [asyncio.create_task(self._crew_life(*each)) for each in enumerate(self._crew, 1)]
-        waits = [engine, *crew, asyncio.create_task(self._signalled.wait())]
+        waits = [engine, *crew, asyncio.create_task(self.ending.wait())]
         try:
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             losses = [task.result() for task in (engine, *crew) if task.done()]
@@ -145,11 +128,11 @@ class Leader(_Lifetime):
         return f"API process {index} {how_it_ended(exit_code.result())}"
 
     async def _drain(self) -> None:
-        if self._end_by_s is None:
-            self._end_by_s = time.monotonic() + self._client.args.drain_timeout
+        if self.end_by_s is None:
+            self.end(self._client.args.drain_timeout)
         if await self._any_busy():
             log.info("Shutting down once running requests end")
-        while time.monotonic() < self._end_by_s and await self._any_busy():
+        while self.may_wait and await self._any_busy():
             await asyncio.sleep(0.05)
 
     async def _any_busy(self) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import resource
 import socket
 import ssl
+from dataclasses import replace
 
 from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs
@@ -11,18 +12,26 @@ from headrace.core.options import ServerArgs
 _BACKLOG = 4096
 
 
-def listen(args: ServerArgs) -> list[socket.socket]:
-    """A socket for each API process. The kernel deals connections out among them."""
+def open_port(args: ServerArgs, count: int = 1) -> tuple[list[socket.socket], ServerArgs]:
+    """A socket for each of `count` processes, and the options with the port that they have."""
+    _check_certificate(args)
+    _allow_many_connections()
+    listeners = _listen(args, count)
+    return listeners, replace(args, port=listeners[0].getsockname()[1])
+
+
+def _listen(args: ServerArgs, count: int) -> list[socket.socket]:
+    """The kernel deals connections out among the sockets."""
     family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
     try:
         sole = socket.create_server((args.host, args.port), family=family, backlog=_BACKLOG)
-        if args.api_processes == 1:
+        if count == 1:
             return [sole]
         with sole:  # shared sockets would have joined another server's without complaint
             address = sole.getsockname()
         return [
             socket.create_server(address, family=family, backlog=_BACKLOG, reuse_port=True)
-            for _ in range(args.api_processes)
+            for _ in range(count)
         ]
     except OSError as error:
         raise LaunchError(
@@ -30,7 +39,7 @@ def listen(args: ServerArgs) -> list[socket.socket]:
         ) from None
 
 
-def check_certificate(args: ServerArgs) -> None:
+def _check_certificate(args: ServerArgs) -> None:
     if args.ssl_certfile is None:
         return
     try:
@@ -39,7 +48,7 @@ def check_certificate(args: ServerArgs) -> None:
         raise LaunchError(f"cannot use --ssl-certfile and --ssl-keyfile: {error}") from None
 
 
-def allow_many_connections() -> None:
+def _allow_many_connections() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
     with contextlib.suppress(ValueError, OSError):

@@ -1,11 +1,10 @@
-"""`/metrics` under SGLang's names, and the counting of HTTP requests."""
+"""`/metrics` under SGLang's names."""
 
 import itertools
-from collections.abc import Awaitable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
-from fastapi.routing import APIRoute
 from prometheus_client import generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -15,18 +14,16 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.core.messages import Load
 from headrace.core.options import ServerArgs
-from headrace.engine.reports.metrics import BOUNDS, HEADERS, Meter, Reading
+from headrace.engine.reports.metrics import BOUNDS, Reading
 from headrace.engine.reports.status import model_name, token_usage
 from headrace.server.exchange import client_of
+from headrace.server.replies import METRICS_TYPE
 
 router = APIRouter()
 
-_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_METHODS = frozenset({"DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT"})
 _COUNTERS = (
     ("prompt_tokens", "prompt_tokens", "Prompt tokens of admitted requests, cached or not."),
     ("cached_tokens", "cached_tokens", "Prompt tokens that came from the prefix cache."),
@@ -49,7 +46,7 @@ async def metrics(request: Request) -> Response:
     """Prometheus metrics of the whole server."""
     client = client_of(request)
     scrape = _Scrape(client.args, await client.reading(), client.load)
-    return Response(generate_latest(scrape), media_type=_CONTENT_TYPE)
+    return Response(generate_latest(scrape), media_type=METRICS_TYPE)
 
 
 class _Scrape(Collector):
@@ -125,31 +122,3 @@ class _Scrape(Collector):
             buckets = list(zip(bounds, counts, strict=True))
             family.add_metric([*labels.values()], buckets, self._reading.sums[name])
             yield family
-
-
-class Counted:
-    """Counts requests by route rather than by path, so that no client can add series."""
-
-    def __init__(self, app: ASGIApp, meter: Meter, routers: Iterable[APIRouter]) -> None:
-        self._app = app
-        self._meter = meter
-        routes = [each for r in routers for each in r.routes if isinstance(each, APIRoute)]
-        self._paths = {route.path for route in routes}
-        self._patterns = [route for route in routes if route.param_convertors]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        endpoint, method = scope["path"], scope["method"]
-        if endpoint not in self._paths:
-            matches = (each.path for each in self._patterns if each.path_regex.match(endpoint))
-            endpoint = next(matches, "other")
-        if method not in _METHODS:
-            method = "other"
-        self._meter.requests[endpoint, method] += 1
-        HEADERS.set(scope["headers"])
-
-        def noting(message: Message) -> Awaitable[None]:  # no coroutine: it runs for each chunk
-            if "status" in message:
-                self._meter.responses[endpoint, method, message["status"]] += 1
-            return send(message)
-
-        await self._app(scope, receive, noting)

@@ -12,7 +12,9 @@ from headrace.core.errors import RequestError
 from headrace.engine.api.client import STUCK_AFTER_S
 from headrace.engine.reports import status
 from headrace.engine.reports.profiling import ProfileOptions
-from headrace.server.exchange import client_of, json_response, read_object
+from headrace.server.bodies import read_object
+from headrace.server.exchange import client_of, started_client
+from headrace.server.replies import json_response
 from headrace.server.schemas import asks, takes
 from headrace.text.params import convert
 
@@ -60,8 +62,7 @@ async def health_generate(request: Request) -> Response:
 @router.get("/get_model_info")
 async def model_info(request: Request) -> Response:
     """The model's names, architecture and abilities."""
-    client = client_of(request)
-    client.require_started()
+    client = started_client(request)
     return json_response(
         status.model_info(client.current_args, client.tokenizer.config, client.ready)
     )
@@ -71,8 +72,7 @@ async def model_info(request: Request) -> Response:
 @router.get("/get_server_info")
 async def server_info(request: Request) -> Response:
     """Every resolved flag but the keys, with the engine's sizes and load."""
-    client = client_of(request)
-    client.require_started()
+    client = started_client(request)
     return json_response(status.server_info(client.current_args, client.ready, client.load))
 
 
@@ -85,8 +85,7 @@ async def weight_version(request: Request) -> Response:
 @router.get("/v1/loads")
 async def loads(request: Request) -> Response:
     """Running and waiting requests, and the use of the KV pool. `?include=` changes nothing."""
-    client = client_of(request)
-    client.require_started()
+    client = started_client(request)
     load = client.load
     figures = {
         "dp_rank": 0,
@@ -103,9 +102,7 @@ async def loads(request: Request) -> Response:
 @router.get("/get_load")
 async def get_load(request: Request) -> Response:
     """The older form of /v1/loads, in which `num_reqs` counts waiting requests too."""
-    client = client_of(request)
-    client.require_started()
-    load = client.load
+    load = started_client(request).load
     figures = {
         "dp_rank": 0,
         "num_reqs": load.running + load.waiting,
@@ -119,8 +116,7 @@ async def get_load(request: Request) -> Response:
 @router.post("/flush_cache", response_class=PlainTextResponse, openapi_extra=asks(_FlushQuery))
 async def flush_cache(request: Request) -> Response:
     """Forget every cached prefix, waiting up to `?timeout=` seconds for requests to end."""
-    client = client_of(request)
-    client.require_started()
+    client = started_client(request)
     query = convert(dict(request.query_params), _FlushQuery)
     deadline_s = time.monotonic() + query.timeout
     while not await client.call("flush_cache"):
@@ -146,8 +142,7 @@ async def abort_request(request: Request) -> Response:
 )
 async def start_profile(request: Request) -> Response:
     """Record the engine process with torch's profiler."""
-    client = client_of(request)
-    client.require_started()
+    client = started_client(request)
     await client.start_profile(**await read_object(request, optional=True))
     return PlainTextResponse("Profiling started.\n")
 
@@ -156,6 +151,5 @@ async def start_profile(request: Request) -> Response:
 @router.post("/stop_profile", response_class=PlainTextResponse)
 async def stop_profile(request: Request) -> Response:
     """Write the profile as a Chrome trace, and say where."""
-    client = client_of(request)
-    client.require_started()
+    client = started_client(request)
     return PlainTextResponse(f"Profile written to {await client.stop_profile()}\n")

@@ -7,7 +7,9 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
 from headrace.core.errors import RequestError
-from headrace.server.exchange import client_of, json_response, read_object
+from headrace.server.bodies import read_object
+from headrace.server.exchange import client_of
+from headrace.server.replies import json_response
 from headrace.server.schemas import takes
 from headrace.text.params import convert
 from headrace.text.parsers import Parsers

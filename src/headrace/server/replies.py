@@ -1,4 +1,4 @@
-"""JSON replies and errors, which the router gives in the same shapes as a server."""
+"""JSON replies, events and errors, which the router gives in the same shapes as a server."""
 
 from http import HTTPStatus
 from typing import Any
@@ -8,9 +8,22 @@ from starlette.responses import Response
 
 from headrace.core.errors import RequestError
 
+DONE = b"data: [DONE]\n\n"
+METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+encode = msgspec.json.Encoder().encode
+
+
+def event(value: Any) -> bytes:
+    return b"data: %b\n\n" % encode(value)
+
+
+def named_event(name: str, fields: dict[str, Any]) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **fields}))
+
 
 def json_response(value: Any, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, media_type="application/json")
+    return Response(encode(value), status, media_type="application/json")
 
 
 def error_fields(error: RequestError) -> dict[str, Any]:

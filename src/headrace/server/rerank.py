@@ -11,7 +11,8 @@ from headrace.engine.api.client import Client
 from headrace.engine.api.generation import Sequence
 from headrace.engine.api.labels import LabelCall
 from headrace.engine.api.vectors import PairCall, VectorBody, meta_info
-from headrace.server.exchange import answer_whole, check_prompt_count, client_of, read_object
+from headrace.server.bodies import check_prompt_count, read_object
+from headrace.server.exchange import answer_whole, client_of
 from headrace.server.schemas import takes
 from headrace.text.intake import Job
 from headrace.text.params import convert

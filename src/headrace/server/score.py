@@ -8,7 +8,8 @@ from fastapi import APIRouter, Request, Response
 from headrace.engine.api.generation import Sequence
 from headrace.engine.api.labels import LabelCall, ScoreBody
 from headrace.engine.reports.status import model_name
-from headrace.server.exchange import answer_whole, check_prompt_count, client_of, read_object
+from headrace.server.bodies import check_prompt_count, read_object
+from headrace.server.exchange import answer_whole, client_of
 from headrace.server.schemas import takes
 
 router = APIRouter()

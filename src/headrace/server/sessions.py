@@ -4,7 +4,9 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
 from headrace.engine.api.sessions import Id, OpenSession
-from headrace.server.exchange import client_of, json_response, read_object
+from headrace.server.bodies import read_object
+from headrace.server.exchange import client_of
+from headrace.server.replies import json_response
 from headrace.server.schemas import takes
 from headrace.text.params import convert
 

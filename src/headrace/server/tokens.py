@@ -8,8 +8,10 @@ from msgspec import Meta, Struct
 
 from headrace.core.errors import RequestError
 from headrace.engine.api.client import Client
+from headrace.server.bodies import check_prompt_count, read_object
 from headrace.server.conversation import Effort, prompt_ids
-from headrace.server.exchange import check_prompt_count, client_of, json_response, read_object
+from headrace.server.exchange import started_client
+from headrace.server.replies import json_response
 from headrace.server.schemas import takes
 from headrace.text.conversation import Conversation
 from headrace.text.params import convert, outside_vocabulary
@@ -52,8 +54,7 @@ class DetokenizeBody(Struct, frozen=True, kw_only=True):
 async def tokenize(request: Request) -> Response:
     """The token ids of a text, of each of several, or of a chat."""
     body = convert(await read_object(request), TokenizeBody)
-    client = client_of(request)
-    client.require_started()
+    client = started_client(request)
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("give either prompt or messages", field="prompt")
     if body.prompt is None:
@@ -63,7 +64,7 @@ async def tokenize(request: Request) -> Response:
         ids = await asyncio.to_thread(_encode, client, texts, body.add_special_tokens)
     batched = isinstance(body.prompt, list)
     tokens, count = (ids, [*map(len, ids)]) if batched else (ids[0], len(ids[0]))
-    reply = {"tokens": tokens, "count": count, "max_model_len": client.ready.context_tokens}
+    reply = {"tokens": tokens, "count": count, "max_model_len": client.intake.max_tokens}
     return json_response(reply)
 
 
@@ -72,7 +73,7 @@ async def tokenize(request: Request) -> Response:
 async def detokenize(request: Request) -> Response:
     """The text of a list of token ids, or of each of several."""
     body = convert(await read_object(request), DetokenizeBody)
-    return json_response(await asyncio.to_thread(_detokenize, client_of(request), body))
+    return json_response(await asyncio.to_thread(_detokenize, started_client(request), body))
 
 
 def _encode(client: Client, texts: list[str], special: bool) -> list[list[int]]:
@@ -84,7 +85,6 @@ def _encode(client: Client, texts: list[str], special: bool) -> list[list[int]]:
 
 
 def _detokenize(client: Client, body: DetokenizeBody) -> dict[str, Any]:
-    client.require_started()
     client.tokenizer.require("tokens")
     lists = [each for each in body.tokens if isinstance(each, list)]
     ids = [each for each in body.tokens if isinstance(each, int)]

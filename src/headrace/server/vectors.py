@@ -20,7 +20,8 @@ from headrace.engine.api.vectors import (
     sigmoid,
 )
 from headrace.engine.reports.status import model_name
-from headrace.server.exchange import answer_whole, check_prompt_count, client_of, read_object
+from headrace.server.bodies import check_prompt_count, read_object
+from headrace.server.exchange import answer_whole, client_of
 from headrace.server.schemas import takes
 from headrace.text.params import convert
 

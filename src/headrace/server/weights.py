@@ -13,7 +13,9 @@ from headrace.core import updates
 from headrace.core.errors import RequestError
 from headrace.engine.api import weight_calls
 from headrace.engine.api.trainer_methods import UPDATED
-from headrace.server.exchange import client_of, json_response, read_object
+from headrace.server.bodies import read_object
+from headrace.server.exchange import started_client
+from headrace.server.replies import json_response
 from headrace.server.schemas import takes
 from headrace.text.params import convert
 
@@ -25,9 +27,7 @@ _BYTES = "application/octet-stream"
 
 
 def _weights(request: Request) -> weight_calls.WeightCalls:
-    client = client_of(request)
-    client.require_started()
-    return client.weights
+    return started_client(request).weights
 
 
 def _route(path: str, *bodies: type) -> Callable[[Endpoint], Endpoint]:

@@ -2,13 +2,14 @@
 
 from fastapi import APIRouter, Request, Response
 
-from headrace.core.errors import RequestError
 from headrace.engine.reports.status import model_name
-from headrace.server.anthropic.reply import MessageWriter, refusal
+from headrace.server.anthropic.reply import MessageWriter
 from headrace.server.anthropic.request import CountBody, MessagesBody
 from headrace.server.blocks import BlockResponse
+from headrace.server.bodies import read_object
 from headrace.server.conversation import conversation_job, prompt_ids
-from headrace.server.exchange import client_of, json_response, read_object
+from headrace.server.exchange import client_of, started_client
+from headrace.server.replies import json_response
 from headrace.server.schemas import takes
 from headrace.text.params import convert
 
@@ -19,31 +20,24 @@ router = APIRouter()
 async def messages(request: Request) -> Response:
     """Continue a conversation, in Anthropic's format."""
     client = client_of(request)
-    try:
-        body = convert(await read_object(request), MessagesBody)
-        writer = MessageWriter(body.model or model_name(client.args), body.stop_sequences or [])
-        namespace, adapter = (body.cache_salt, None), client.adapters.named_by(body.model)
-        job = conversation_job(
-            client,
-            body.conversation(),
-            body.params(),
-            rid=writer.id,
-            namespace=namespace,
-            adapter=adapter,
-        )
-        generation = await client.generate([job], streamed=bool(body.stream))
-        return BlockResponse(generation, writer)
-    except RequestError as error:
-        return refusal(error)
+    body = convert(await read_object(request), MessagesBody)
+    writer = MessageWriter(body.model or model_name(client.args), body.stop_sequences or [])
+    namespace, adapter = (body.cache_salt, None), client.adapters.named_by(body.model)
+    job = conversation_job(
+        client,
+        body.conversation(),
+        body.params(),
+        rid=writer.id,
+        namespace=namespace,
+        adapter=adapter,
+    )
+    generation = await client.generate([job], streamed=bool(body.stream))
+    return BlockResponse(generation, writer)
 
 
 @router.post("/v1/messages/count_tokens", openapi_extra=takes(CountBody))
 async def count_tokens(request: Request) -> Response:
     """Count the tokens of the prompt that these messages make, even if it is too long to run."""
-    client = client_of(request)
-    try:
-        client.require_started()
-        body = convert(await read_object(request), CountBody)
-        return json_response({"input_tokens": len(await prompt_ids(client, body.conversation()))})
-    except RequestError as error:
-        return refusal(error)
+    client = started_client(request)
+    body = convert(await read_object(request), CountBody)
+    return json_response({"input_tokens": len(await prompt_ids(client, body.conversation()))})

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from headrace.core.errors import RequestError
 from headrace.engine.api.generation import Sequence
 from headrace.server.blocks import Block, BlockWriter
-from headrace.server.exchange import error_fields, json_response
+from headrace.server.replies import error_fields, json_response
 
 _ERROR_TYPES = {413: "request_too_large", 429: "rate_limit_error", 503: "overloaded_error"}
 _DELTAS = {
@@ -20,7 +20,7 @@ _DELTAS = {
 }
 
 
-def refusal(error: RequestError) -> Response:
+def anthropic_refusal(error: RequestError) -> Response:
     return json_response({"type": "error", "error": _error(error)}, error.status)
 
 
@@ -49,9 +49,6 @@ class MessageWriter(BlockWriter):
             **self._stop(sequence),
             "usage": _usage(sequence),
         }
-
-    def refusal(self, error: RequestError) -> Response:
-        return refusal(error)
 
     def started(self, sequence: Sequence) -> None:
         self.emit("message_start", message=self.body(sequence))

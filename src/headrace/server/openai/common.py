@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any, ClassVar, Literal
 
 from fastapi import Request
@@ -13,7 +13,9 @@ from headrace.engine.api.client import Client
 from headrace.engine.api.generation import Delta, Sequence
 from headrace.engine.api.native import UNSUPPORTED, Rid, refuse_unsupported
 from headrace.engine.reports.status import model_name
-from headrace.server.exchange import event, header, read_object
+from headrace.server.bodies import header, read_object
+from headrace.server.exchange import Writer
+from headrace.server.replies import event
 from headrace.server.schemas import takes
 from headrace.text.bootstrap import Bootstrap
 from headrace.text.params import Priority, SamplingParams, Seed, TokenCount
@@ -115,7 +117,7 @@ def usage(sequences: list[Sequence]) -> dict[str, Any]:
     }
 
 
-class Call(ABC):
+class Call(Writer):
     """One call's jobs and replies. A route adds the shape of a choice."""
 
     id_prefix: ClassVar[str]

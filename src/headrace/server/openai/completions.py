@@ -9,7 +9,8 @@ from headrace.core.errors import RequestError
 from headrace.engine.api.client import Client
 from headrace.engine.api.generation import Delta, Position, Sequence
 from headrace.engine.api.native import refuse_unsupported
-from headrace.server.exchange import answer, check_prompt_count, client_of
+from headrace.server.bodies import check_prompt_count
+from headrace.server.exchange import answer, client_of
 from headrace.server.openai.common import (
     Body,
     Call,

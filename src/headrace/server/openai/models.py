@@ -7,7 +7,8 @@ from fastapi import APIRouter, Request, Response
 
 from headrace.core.errors import RequestError
 from headrace.engine.reports.status import model_name
-from headrace.server.exchange import client_of, error_fields, json_response
+from headrace.server.exchange import started_client
+from headrace.server.replies import error_fields, json_response
 
 router = APIRouter()
 
@@ -31,8 +32,7 @@ async def get_model(request: Request, name: str) -> Response:
 
 
 def _cards(request: Request) -> list[dict[str, Any]]:
-    client = client_of(request)
-    client.require_started()
+    client = started_client(request)
     name = model_name(client.args)
     base = {
         "id": name,

@@ -6,13 +6,11 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from fastapi import Response
-
 from headrace.core.errors import RequestError
 from headrace.engine.api.generation import Sequence
 from headrace.server.blocks import Block, BlockWriter
-from headrace.server.exchange import error_fields, error_response
 from headrace.server.openai.response_request import Item, ResponsesBody
+from headrace.server.replies import error_fields
 
 _STATUSES = {None: "in_progress", "stop": "completed", "length": "incomplete", "abort": "cancelled"}
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -63,9 +61,6 @@ class ResponseWriter(BlockWriter):
             "output": [self._item(block) for block in self.blocks],
             "usage": _usage(sequence) if self.reason else None,
         }
-
-    def refusal(self, error: RequestError) -> Response:
-        return error_response(error)
 
     def started(self, sequence: Sequence) -> None:
         response = self.body(sequence)

@@ -12,11 +12,12 @@ from headrace.engine.api.native import refuse_unsupported
 from headrace.engine.reports.status import model_name
 from headrace.server.blocks import BlockResponse
 from headrace.server.conversation import conversation_job
-from headrace.server.exchange import client_of, json_response
+from headrace.server.exchange import client_of
 from headrace.server.openai.common import read_fields
 from headrace.server.openai.response_reply import ResponseWriter
 from headrace.server.openai.response_request import Item, ResponsesBody
 from headrace.server.openai.response_store import ResponseStore
+from headrace.server.replies import json_response
 from headrace.server.schemas import takes
 from headrace.text.params import convert
 

@@ -15,7 +15,9 @@ from headrace.core.errors import RequestError
 from headrace.engine.api.client import Client
 from headrace.engine.api.generation import Sequence
 from headrace.media.prepared import Prepared
-from headrace.server.exchange import answer, client_of, event, read_body
+from headrace.server.bodies import read_body
+from headrace.server.exchange import Writer, answer, client_of
+from headrace.server.replies import event
 from headrace.server.schemas import takes
 from headrace.text.intake import Job
 from headrace.text.marks import Attachment
@@ -63,7 +65,7 @@ async def _read_form(request: Request) -> tuple[bytes, TranscriptionForm]:
         raise RequestError("the body must be multipart/form-data")
 
     async def body() -> AsyncIterator[bytes]:
-        yield bytes(await read_body(request))
+        yield await read_body(request.scope, request.receive)
 
     try:
         form = await MultiPartParser(request.headers, body(), max_files=1).parse()  # type: ignore[arg-type]
@@ -82,7 +84,7 @@ async def _read_form(request: Request) -> tuple[bytes, TranscriptionForm]:
         await form.close()
 
 
-class _Call:
+class _Call(Writer):
     def __init__(self, client: Client, form: TranscriptionForm, clips: list[Prepared]) -> None:
         self._client, self._form, self._clips = client, form, clips
         self._settings = client.tokenizer.generation
