@@ -41,6 +41,13 @@ def test_the_prompt_is_rewritten_but_the_stream_only_grows(tiny_model, tmp_path)
     assert transcript.written == shape.format("<think>Hm</think>Two")
 
 
+def test_a_template_that_would_run_for_ever_fails_the_program(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("headrace.text.deadline._RENDER_S", 0.01)
+    endless = "{% for a in range(10**5) %}{% for b in range(10**5) %}{% endfor %}{% endfor %}"
+    with pytest.raises(sgl.ProgramError, match="ran for more than"):
+        conversation(tiny_model, tmp_path, endless + DROPS_OLD_REASONING)
+
+
 @pytest.mark.parametrize(
     ("make", "words"),
     [

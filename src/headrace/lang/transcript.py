@@ -32,13 +32,8 @@ class Template(ChatTemplate):
             raise ProgramError("roles need a chat template, and this model has none")
         messages = [{"role": role, "content": content} for role, content in turns]
         try:
-            return self._reference.apply_chat_template(
-                self._shaped(messages, has_media=True),
-                chat_template=self._chosen,
-                add_generation_prompt=then_assistant,
-                tokenize=False,
-                **self._variables,
-            )
+            shaped = self._shaped(messages, has_media=True)
+            return self._apply(shaped, add_generation_prompt=then_assistant)
         except Exception as error:  # a template is a program, and may raise anything
             raise ProgramError(f"the chat template refused these turns: {error}") from None
 

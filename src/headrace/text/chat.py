@@ -2,10 +2,8 @@
 
 import inspect
 import json
-import os
 import re
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -20,7 +18,7 @@ from headrace.text.marks import as_parts, marked
 from headrace.text.parsers import Parsers, Tokens
 from headrace.text.parsers.detect import detect_tool_parser
 from headrace.text.plain_tools import TAGGED, spelt_out, with_tagged_calls
-from headrace.text.templates import TURN_ENDS, built_in
+from headrace.text.templates import TURN_ENDS, find_template, source_of
 from headrace.text.tokenizer import Tokenizer
 
 _PROBE = "a probe"
@@ -49,8 +47,8 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, args: ServerArgs) -> None:
         self._reference = tokenizer.reference
         own = self._reference.chat_template
-        self._chosen = _find_template(args.chat_template, own)
-        self._source = _source_of(self._chosen, own)
+        self._chosen = find_template(args.chat_template, own)
+        self._source = source_of(self._chosen, own)
         self._words = frozenset(re.findall(r"\w+", self._source))
         self._variables = args.default_chat_template_kwargs or {}
         # These would steer the renderer, as `chat_template` does, rather than reach the template.
@@ -117,7 +115,13 @@ class ChatTemplate:
             messages = [*map(with_tagged_calls, messages)]
         messages = self._shaped(messages, has_media=bool(media))
         try:
-            return self._apply(messages, chat.tools, chat.resumes, self.variables(chat))
+            return self._apply(
+                messages,
+                chat.tools,
+                chat.variables,
+                add_generation_prompt=not chat.resumes,
+                continue_final_message=chat.resumes,
+            )
         except Exception as error:  # a template is a program, and may raise anything
             message = f"the chat template refused these messages: {error}"
             raise RequestError(message, field="messages") from None
@@ -125,18 +129,20 @@ class ChatTemplate:
     def _apply(
         self,
         messages: list[dict[str, Any]],
-        tools: list[dict[str, Any]] | None,
-        resume: bool,
-        variables: dict[str, Any],
+        tools: list[dict[str, Any]] | None = None,
+        variables: dict[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> str:
         return self._reference.apply_chat_template(
             messages,
             tools=tools,
             chat_template=with_deadline(self._reference.get_chat_template(self._chosen, tools)),
-            add_generation_prompt=not resume,
-            continue_final_message=resume,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
             tokenize=False,
-            **variables | deadline_variables(),
+            **self._variables | (variables or {}) | deadline_variables(),
         )
 
     def _shaped(self, messages: list[dict[str, Any]], *, has_media: bool) -> list[dict[str, Any]]:
@@ -148,7 +154,7 @@ class ChatTemplate:
     def _shown(self, content: Any) -> str | None:
         """The prompt for such content, if it holds the probe as text and not as a repr."""
         try:
-            text = self._apply([{"role": "user", "content": content}], None, False, self._variables)
+            text = self._apply([{"role": "user", "content": content}])
         except Exception:
             return None
         return text if _PROBE in text and repr(_PROBE) not in text else None
@@ -156,7 +162,7 @@ class ChatTemplate:
     def _compile(self) -> None:
         """Spare the first request the wait, and find a broken template at launch."""
         try:
-            self._apply([{"role": "user", "content": "Hi"}], None, False, self._variables)
+            self._apply([{"role": "user", "content": "Hi"}])
         except TemplateSyntaxError as error:
             raise LaunchError(f"chat template, line {error.lineno}: {error.message}") from None
         except Exception:
@@ -209,7 +215,7 @@ class ChatTemplate:
             {"role": "assistant", "content": "", "tool_calls": [call]},
         ]
         try:
-            return repr(arguments) not in self._apply(messages, None, False, self._variables)
+            return repr(arguments) not in self._apply(messages)
         except Exception as error:
             return not isinstance(error, TypeError)
 
@@ -233,31 +239,3 @@ def _text_of(content: Any, where: str) -> str:
         case _:
             problem = "must be a string or a list of parts"
     raise RequestError(f"{where}.content {problem}", field="messages")
-
-
-def _source_of(chosen: str | None, own: str | dict[str, str] | None) -> str:
-    """Of a tokenizer's named templates, any may be used unless one is chosen."""
-    if isinstance(own, dict):
-        return own.get(chosen, chosen) if chosen else "\n".join(own.values())
-    return chosen or own or ""
-
-
-def _find_template(choice: str | None, own: str | dict[str, str] | None) -> str | None:
-    named = own if isinstance(own, dict) else {}
-    if choice is None or choice in named:
-        return choice
-    if choice in TURN_ENDS:
-        return built_in(choice)
-    try:
-        source = Path(os.path.expanduser(choice)).read_text(encoding="utf-8-sig")
-        if choice.lower().endswith(".json"):
-            source = json.loads(source)["chat_template"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise LaunchError(
-            "--chat-template must be a UTF-8 Jinja file, a JSON file with a chat_template, or one "
-            f"of {', '.join([*named, *TURN_ENDS])}: {error}"
-        ) from None
-    if not isinstance(source, str) or "messages" not in source:
-        raise LaunchError(f"--chat-template {choice!r} never uses `messages`")
-    # Blank lines after the last tag are an editor's, and would end every prompt.
-    return source.rstrip() if source.rstrip().endswith("%}") else source

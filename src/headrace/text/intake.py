@@ -169,12 +169,8 @@ class Intake:
             for choice in range(params.n)
         ]
 
-    def ids(self, job: Job) -> list[int]:
-        """The tokens of its prompt, even if they are too many to run."""
-        return self._ids(job)
-
     def _tokenize(self, job: Job) -> Ints:
-        tokens = self._checked(self._ids(job), job.field)
+        tokens = self._checked(self.ids(job), job.field)
         if job.history is not None and len(job.history):
             # Clients tokenize each turn alone, which gives each a start token.
             restarts = len(tokens) and tokens[0] == self._tokenizer.reference.bos_token_id
@@ -183,7 +179,8 @@ class Intake:
             raise RequestError(f"{job.field} is empty", field=job.field)
         return tokens
 
-    def _ids(self, job: Job) -> list[int]:
+    def ids(self, job: Job) -> list[int]:
+        """The tokens of its prompt, even if they are too many to run."""
         if isinstance(job.prompt, list):
             return job.prompt
         if isinstance(job.prompt, Embeds):

@@ -52,10 +52,10 @@ class MediaIntake(Intake):
         kinds = {medium.kind for medium in job.media}
         return next((loaded.get(n) for kind, n in self._family.adapters if kind in kinds), None)
 
-    def _ids(self, job: Job) -> list[int]:
+    def ids(self, job: Job) -> list[int]:
         prompt, media = job.prompt, job.media
         if not isinstance(prompt, str | Chat):
-            ids = super()._ids(job)
+            ids = super().ids(job)
             return self._grown_ids(self._checked(ids, job.field).tolist(), job) if media else ids
         text = prompt if isinstance(prompt, str) else self._template.render(prompt)
         if self._family.transcribes:

@@ -28,7 +28,7 @@ TopCount: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Penalty: TypeAlias = Annotated[float, Meta(ge=-2, le=2)]
 Bias: TypeAlias = Annotated[float, Meta(ge=-_MAX_FLOAT, le=_MAX_FLOAT)]
 Stop: TypeAlias = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
-Stops: TypeAlias = Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
+StopList: TypeAlias = Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
 
 Shape = TypeVar("Shape")
 
@@ -96,8 +96,8 @@ class SamplingParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(ge=1e-6, le=2)] = 1.0
-    stop: Stops = []
-    stop_regex: Stops = []
+    stop: StopList = []
+    stop_regex: StopList = []
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True

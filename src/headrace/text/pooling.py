@@ -60,7 +60,7 @@ class PoolingIntake(Intake):
         if isinstance(job.prompt, str):
             tokens = self._from_text(job.prompt, job.second, job.field)
         else:
-            tokens = self._checked(self._ids(job), job.field)
+            tokens = self._checked(self.ids(job), job.field)
         if self._cut:
             tokens = tokens[: self.max_tokens]
         if not len(tokens):
