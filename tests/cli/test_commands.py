@@ -6,6 +6,7 @@ import sys
 
 from headrace import ServerArgs, __version__
 from headrace.cli.chat import chat
+from tests.server.acting import cued
 
 
 def test_version_and_an_unknown_command():
@@ -27,3 +28,12 @@ def test_a_conversation_keeps_its_history_and_survives_an_error(tiny_model, monk
     said, notes = capsys.readouterr()
     assert said == "user\none\ntwo\n" * 2 + "user\n[2Jfour\n" + "system\nHi\n" * 2
     assert "maximum context length" in notes and "tokens/s" in notes
+
+
+def test_an_answer_ends_with_its_turn_and_has_no_reasoning(tiny_model, monkeypatch, capsys):
+    lines = "<think>Hmm.</think>Yes.<end_of_turn>More."
+    monkeypatch.setattr(sys, "stdin", io.StringIO(cued(lines)))
+    options = {"chat_template": "gemma-it", "reasoning_parser": "qwen3", "log_level": "error"}
+    assert chat(ServerArgs(tiny_model, **options), "tests.actor") == 0
+    said, notes = capsys.readouterr()
+    assert said == "Yes.\n" and "Hmm." in notes

@@ -16,8 +16,9 @@ from headrace.engine.api.generation import Sequence
 from headrace.engine.api.link import ENGINE_MODULE, Link
 from headrace.engine.logs import show_logs
 from headrace.engine.reports.status import model_name
-from headrace.text.chat import Chat
-from headrace.text.intake import Job
+from headrace.server.conversation import conversation_job
+from headrace.text.conversation import Conversation
+from headrace.text.parsers import Content, Event, Reasoning, join
 from headrace.text.tokenizer import keep_torch_out
 
 _HELP = """\
@@ -44,12 +45,12 @@ def chat(args: ServerArgs, engine_module: str = ENGINE_MODULE) -> int:
         runner.run(client.start())
         try:
             _note(f"Ready on {client.ready.device}. /help lists the commands.")
-            return _Conversation(client, runner).hold()
+            return _Terminal(client, runner).hold()
         finally:
             client.stop()
 
 
-class _Conversation:
+class _Terminal:
     """The event loop runs only during an answer, so that `input` has the terminal to itself."""
 
     def __init__(self, client: Client, runner: asyncio.Runner) -> None:
@@ -87,28 +88,35 @@ class _Conversation:
 
     async def _stream(self, turns: list[dict[str, Any]]) -> str:
         client, loop = self._client, asyncio.get_running_loop()
-        job = Job(
-            prompt=Chat(messages=self._system + turns),
-            field="the conversation",
-            params={"n": 1},
-            defaults=client.tokenizer.chat_defaults(client.args),
-            rid=uuid.uuid4().hex,
-        )
-        text, first_s = "", None
+        conversation = Conversation(messages=self._system + turns)
+        fields = {"field": "the conversation", "rid": uuid.uuid4().hex}
+        job = conversation_job(client, conversation, {"n": 1}, **fields)
+        events: list[Event] = []
+        first_s = None
         with await client.generate([job], streamed=True) as generation:
             (sequence,) = generation.sequences
             loop.add_signal_handler(signal.SIGINT, generation.abort)
             try:
                 while await generation.changes():
                     first_s = first_s or time.monotonic()
-                    fresh = sequence.read().text
-                    text += fresh
-                    print(_CONTROL.sub("", fresh), end="", flush=True)
+                    for event in sequence.read_events(sequence.read()):
+                        _show(event, after=events[-1] if events else None)
+                        events.append(event)
             finally:
                 loop.remove_signal_handler(signal.SIGINT)
                 print()
         _note(_figures(sequence, first_s or generation.began_s))
-        return text
+        return join(events).content
+
+
+def _show(event: Event, after: Event | None) -> None:
+    match event:
+        case Reasoning(text):
+            _note(_CONTROL.sub("", text), end="")
+        case Content(text):
+            if isinstance(after, Reasoning):
+                _note("\n")
+            print(_CONTROL.sub("", text), end="", flush=True)
 
 
 def _figures(sequence: Sequence, first_s: float) -> str:
@@ -138,6 +146,7 @@ def _read_message() -> str | None:
     return "\n".join(lines).strip()
 
 
-def _note(text: str) -> None:
-    """Everything but the model's words goes to standard error, dimmed on a terminal."""
-    print(f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text, file=sys.stderr, flush=True)
+def _note(text: str, end: str = "\n") -> None:
+    """Everything but the model's answer goes to standard error, dimmed on a terminal."""
+    shown = f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text
+    print(shown, end=end, file=sys.stderr, flush=True)
