@@ -18,6 +18,7 @@ def post(engine, path, body, raised=()):
         messages = asyncio.Queue()
         messages.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
         scope = {"type": "http", "method": "POST", "path": path, "headers": []}
+        scope["query_string"] = b""
         with suppress(raised):
             await create_app(engine._client)(scope, messages.get, send)
 

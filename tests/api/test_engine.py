@@ -1,6 +1,7 @@
 """`headrace.Engine`, mostly against an engine that repeats its prompt."""
 
 import asyncio
+import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -144,6 +145,26 @@ def test_an_exception_in_a_parser_fails_only_its_request(engine, monkeypatch, pa
     reply = post(engine, path, body, raised=ZeroDivisionError)
     assert '"error"' in reply and " failed" in reply and ("data: " in reply) == stream
     assert list(neighbour)[-1]["output_ids"][:100] == [50] * 100
+
+
+def test_ranking_by_asking_keeps_salts_apart_and_takes_ids(engine, monkeypatch):
+    monkeypatch.setitem(engine._client.tokenizer.config, "model_type", "qwen3")
+
+    def ranked(**fields):
+        return json.loads(post(engine, "/v1/rerank", {"query": "a", "documents": ["b"]} | fields))
+
+    metas = [ranked(cache_salt=salt, rid=[salt])[0]["meta_info"] for salt in "aab"]
+    assert [(meta["id"], meta["cached_tokens"] > 0) for meta in metas] == [
+        ("a", False),
+        ("a", True),
+        ("b", False),
+    ]
+    assert ranked(rid=["a", "b"])["param"] == "rid"
+
+
+def test_tokenize_gives_the_length_that_a_small_pool_allows(engine, monkeypatch):
+    monkeypatch.setattr(engine._client.intake, "max_tokens", 99)
+    assert json.loads(post(engine, "/tokenize", {"prompt": "a"}))["max_model_len"] == 99
 
 
 def test_a_grammar_that_is_not_valid_text_leaves_nobody_waiting_for_its_scores(engine):

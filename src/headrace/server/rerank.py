@@ -5,6 +5,7 @@ from typing import Annotated, Any, TypeAlias
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta
+from msgspec.structs import replace
 
 from headrace.core.errors import RequestError
 from headrace.engine.api.client import Client
@@ -76,4 +77,10 @@ def _by_asking(client: Client, body: RerankBody) -> tuple[list[Job], Scorer]:
         "items": [document + _ANSWER for document in body.documents],
     }
     call = LabelCall(client, fields | {"label_token_ids": labels, "apply_softmax": True})
-    return call.jobs(), lambda sequences: (sequences, [yes for yes, _ in call.scores(sequences)])
+    jobs = call.jobs()
+    rids = body.rid if isinstance(body.rid, list) else [body.rid or job.rid for job in jobs]
+    if len(rids) != len(jobs):
+        raise RequestError(f"rid has {len(rids)} entries for {len(jobs)} documents", field="rid")
+    own = {"priority": body.priority or 0, "namespace": (body.cache_salt, body.extra_key)}
+    jobs = [replace(job, rid=rid, **own) for job, rid in zip(jobs, rids, strict=True)]
+    return jobs, lambda sequences: (sequences, [yes for yes, _ in call.scores(sequences)])
