@@ -144,6 +144,7 @@ def test_an_exception_in_a_parser_fails_only_its_request(engine, monkeypatch, pa
     monkeypatch.setattr(Sequence, "read_events", lambda *_: 1 / 0)
     reply = post(engine, path, body, raised=ZeroDivisionError)
     assert '"error"' in reply and " failed" in reply and ("data: " in reply) == stream
+    assert ('"api_error"' in reply) == (path == "/v1/messages")
     assert list(neighbour)[-1]["output_ids"][:100] == [50] * 100
 
 

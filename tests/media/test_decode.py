@@ -147,6 +147,15 @@ def test_recordings_that_are_too_long_or_of_another_kind_are_refused(monkeypatch
         decode_video(video, 2, 32)
 
 
+def test_a_video_has_limits_on_the_pixels_of_a_frame_and_of_all_that_are_kept(monkeypatch):
+    video, _ = film([picture(seed, 32, 32) for seed in range(8)])
+    monkeypatch.setattr(decode, "_MAX_VIDEO_PIXELS", 3 * 32 * 32)
+    assert len(decode_video(video, 1000, 32).frames) == 3
+    monkeypatch.setattr(decode, "MAX_PIXELS", 32 * 32 - 1)
+    with pytest.raises(RequestError, match="at most 1023 pixels"):
+        decode_video(video, 2, 32)
+
+
 def test_a_long_recording_is_cut_in_its_pauses_and_loses_nothing():
     samples = noise(0, 25)
     for second in (8, 17):

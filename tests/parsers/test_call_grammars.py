@@ -227,6 +227,29 @@ def test_a_response_format_applies_after_reasoning_and_beside_tools(spelling):
     assert not accepts(grammar, lead + "a/c")
 
 
+@pytest.mark.parametrize(
+    ("kind", "source"),
+    [("json_schema", '{"type": "strng"}'), ("json_schema", '{"enum": []}'), ("regex", "(a")],
+)
+@pytest.mark.parametrize("tools", [(), TOOLS], ids=["alone", "beside tools"])
+def test_a_bad_constraint_is_still_bad_after_reasoning(kind, source, tools):
+    grammar = turn_of("qwen", "text", "qwen3", tools=tools).grammar(
+        Grammar(kind=kind, source=source)
+    )
+    lark = Dialects({}, compact=False).translate(grammar)
+    assert LLMatcher(tokenizer("text").trie, lark, log_level=0).is_error()
+
+
+def test_a_schema_after_reasoning_keeps_its_keywords_and_allows_no_padding():
+    word = {"type": "string", "pattern": "^x+$", "minLength": 4}
+    schema = {"properties": {"a": word}, "x-guidance": {"whitespace_flexible": True}}
+    answer = Grammar(kind="json_schema", source=json.dumps(schema))
+    grammar = turn_of(None, "text", "qwen3", "<think>").grammar(answer)
+    texts = ['{"a": "xxxx"}', '{"a": "xxx"}', '{"a": "xxxy"}', '{\n"a": "xxxx"}', "\n" * 9 + "{}"]
+    accepted = [text for text in texts if tokenizer("text").accepts(grammar, "</think>" + text)]
+    assert accepted == texts[:1]
+
+
 TAG = {"structures": [{"begin": "<f>", "schema": {"enum": [7]}, "end": "}"}], "triggers": ["<f"]}
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from headrace import Engine, Runtime
 from headrace.core.errors import LaunchError
+from tests.server.resting import assert_rests
 from tests.server.running import ENDLESS, Server, events_of, eventually, gone
 from tests.tiny import reference_greedy, reference_logprobs, tiny_checkpoint
 
@@ -109,6 +110,7 @@ def test_no_replica_is_left_behind(tmp_path, tiny_model, ending):
             return
         family = server.until_ready().process.children(recursive=True)
         if ending == "drain":
+            assert_rests(server)
             with closing(server.open("/generate", {"text": "word " * 400, "stream": True})) as call:
                 reply = call.getresponse()
                 for process in (*family, server.process):  # as a service manager does

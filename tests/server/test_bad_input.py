@@ -1,5 +1,7 @@
 """A bad request gets a 4xx that names its field, and harms nothing."""
 
+import json
+import re
 from contextlib import closing
 
 import pytest
@@ -14,10 +16,13 @@ from tests.server.running import ENDLESS, eventually
 from tests.server.sweeping import ODD, sweep
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 PLAIN = {
     "/generate": {"text": "a"},
     CHAT: {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1},
     COMPLETIONS: {"prompt": "a", "max_tokens": 1},
+    RESPONSES: {"input": "a", "max_output_tokens": 1},
+    MESSAGES: {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1},
 }
 SCORED = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 128}
 
@@ -84,6 +89,13 @@ def ids(value):
         (COMPLETIONS, {"prompt": ["a"] * 200, "n": 128}, "n"),
         (COMPLETIONS, {"prompt": [VOCAB_SIZE]}, "prompt"),
         (COMPLETIONS, {"suffix": "a"}, "suffix"),
+        (COMPLETIONS, {"prompt": []}, "prompt"),
+        (COMPLETIONS, {"logprobs": VOCAB_SIZE + 1}, "logprobs"),
+        (COMPLETIONS, {"logit_bias": {str(VOCAB_SIZE): 1}}, "logit_bias"),
+        (RESPONSES, {"temperature": "nan"}, "temperature"),
+        (RESPONSES, {"repetition_penalty": 0}, "repetition_penalty"),
+        (RESPONSES, {"seed": 2**64}, "seed"),
+        (RESPONSES, {"top_k": 1.5}, "top_k"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -102,7 +114,7 @@ def test_numbers_and_switches_may_be_spelt_loosely(server):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("path", PLAIN)
+@pytest.mark.parametrize("path", ["/generate", CHAT, COMPLETIONS])
 def test_too_long_gives_both_counts(server, path, stream):
     window = [5] * CONTEXT_TOKENS
     body = ids(window) | params(max_new_tokens=1) | {"prompt": window, "stream": stream}
@@ -112,12 +124,29 @@ def test_too_long_gives_both_counts(server, path, stream):
     assert str(CONTEXT_TOKENS + 1) in reply.text
 
 
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
+def test_too_long_is_a_status_on_the_routes_with_named_events(server, path):
+    limits = dict.fromkeys(("max_tokens", "max_output_tokens"), CONTEXT_TOKENS)
+    reply = server.call(path, PLAIN[path] | limits | {"stream": True})
+    needed = re.search(rf"length is {CONTEXT_TOKENS} tokens, but .* needs (\d+)", reply.text)
+    assert reply.status == 400 and int(needed[1]) > CONTEXT_TOKENS
+
+
 @pytest.mark.parametrize("path", PLAIN)
 def test_broken_bodies(server, path):
-    numbers = [b'{"temperature": NaN}', b'{"temperature": 1e999}']
-    for body in [b"{", b"[]", b"\xff", b'{"text": "a\\ud800"}', b"[" * 10**5, *numbers]:
+    for body in [b"{", b"[]", b"\xff", b"[" * 10**5]:
         assert server.call(path, body).status == 400, body[:30]
-    assert "lone" in server.call(path, b'{"text": "a\\ud800"}').text
+
+
+@pytest.mark.parametrize("path", PLAIN)
+def test_one_bad_value_spoils_a_body_that_is_otherwise_served(server, path):
+    warm = {"temperature": 0.5}
+    body = json.dumps(PLAIN[path] | warm | params(**warm)).encode()
+    assert server.call(path, body).status == 200
+    for number in (b"NaN", b"1e999", b'"nan"', b'"inf"'):
+        assert server.call(path, body.replace(b"0.5", number)).status == 400, number
+    reply = server.call(path, body.replace(b'"a"', rb'"a\ud800"'))
+    assert reply.status == 400 and "lone" in reply.text
 
 
 @pytest.mark.parametrize("depth", [MAX_NESTING, MAX_NESTING + 1, 950, 10**5])

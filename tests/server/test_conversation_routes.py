@@ -22,6 +22,7 @@ ODD = [None, True, -1, 1.5, 2**64, "", "x", [], [None], [{}], {}, {"type": []}]
 TEXT = {"type": "text", "text": "a"}
 CALL = {"id": "1", "function": {"name": "clock", "arguments": "{}"}}
 FORMAT = {"type": "json_schema", "schema": {}}
+UNCLOSED = FORMAT | {"schema": {"pattern": "("}}
 # Every value in these is replaced in turn, however deep, and so is every field that they leave out.
 BODIES = {
     "/v1/chat/completions": {
@@ -85,6 +86,22 @@ def test_a_route_is_described_and_serves_or_refuses_any_value(stage, path):
         assert reply.status in (200, 400, 404) and "failed" not in reply.text, body
         statuses.add(reply.status)
     assert statuses >= {200, 400}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        ("/v1/chat/completions", {"response_format": UNCLOSED}, "response_format"),
+        ("/v1/responses", {"text": {"format": UNCLOSED}}, "text"),
+        ("/v1/messages", {"output_config": {"format": UNCLOSED}}, None),
+    ],
+)
+def test_a_grammar_that_does_not_compile_is_a_status_in_each_dialect(stage, path, fields, param):
+    body = {"messages": saying("a"), "input": "a", "max_tokens": 9, "stream": True}
+    reply = stage.call(path, body | fields)
+    assert (reply.status, reply.json.get("param")) == (400, param)
+    assert "unclosed group" in reply.json["error"]["message"]
+    assert (reply.json.get("type") == "error") == (path == "/v1/messages")
 
 
 def test_streams_end_in_their_dialects_error_when_the_engine_dies(tmp_path):

@@ -10,8 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from headrace import Runtime
 from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs
+from headrace.router.launch import route
+from headrace.router.options import RouterArgs
+from headrace.router.replicas import serve_replicas
 from headrace.server.launch import serve
 from tests.parrot import CRASH_ID
 from tests.server.running import ENDLESS, PARROT, Server, events_of, eventually, gone
@@ -45,6 +49,7 @@ def test_keys_work_and_show_nowhere(tmp_path, tiny_model):
         # Nothing outlives a parent that had no chance to clean up.
         engine = server.engine
         server.process.kill()
+        server.process.wait(30)  # its engine may notice before its port is closed
         eventually(lambda: gone(engine))
         socket.create_server(("127.0.0.1", server.port)).close()
 
@@ -63,7 +68,8 @@ def test_a_full_queue_is_503_and_sigterm_drains(tmp_path, tiny_model):
         engine = server.engine
         server.process.terminate()
         eventually(lambda: server.health() == 503)
-        assert "shutting down" in server.call("/generate", {"text": "late"}).text
+        late = server.call("/generate", {"text": "late"})
+        assert late.status == 503 and "shutting down" in late.text
         server.call("/abort_request", {"rid": "first"})
         with closing(first), closing(second):
             chunks = events_of(second.getresponse().read().decode())
@@ -126,12 +132,26 @@ def test_a_failed_launch_says_why_without_a_traceback(tmp_path, tiny_model):
         assert server.log == "headrace: there is no abacus\n"
 
 
-def test_a_taken_port_or_a_bad_certificate_fails_before_anything_loads(tmp_path):
+@pytest.mark.parametrize(
+    "launch",
+    [
+        lambda port: serve(ServerArgs("no model", port=port)),
+        lambda port: serve_replicas(ServerArgs("no model", port=port, dp_size=2)),
+        lambda port: route(RouterArgs(ServerArgs("router", port=port))),
+        lambda port: Runtime("no model", port=port),
+    ],
+    ids=["server", "replicas", "router", "runtime"],
+)
+def test_a_taken_port_fails_before_any_process_starts(launch, monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("a process started"))
     with (
         socket.create_server(("127.0.0.1", 0)) as taken,
-        pytest.raises(LaunchError, match="--port"),
+        pytest.raises(LaunchError, match=r"cannot listen on .*in use"),
     ):
-        serve(ServerArgs("no model", port=taken.getsockname()[1]))
+        launch(taken.getsockname()[1])
+
+
+def test_a_bad_certificate_fails_before_anything_loads(tmp_path):
     with pytest.raises(LaunchError, match="--ssl-certfile"):
         serve(ServerArgs("no model", ssl_certfile=tmp_path / "missing.pem"))
 

@@ -97,6 +97,18 @@ def test_chat_logprobs_hold_bytes_and_no_infinity(client):
     assert {entry.top_logprobs[1].logprob for entry in content} == {-9999}
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_completion_logprobs_hold_no_infinity(server, stream):
+    body = {"prompt": [50], "max_tokens": 1, "logprobs": 2, "echo": True, "stream": stream}
+    reply = server.call("/v1/completions", body)
+    tops = [
+        top
+        for part in (events_of(reply.text) if stream else [reply.json])
+        for top in part["choices"][0]["logprobs"]["top_logprobs"]
+    ]
+    assert tops[0] is None and [*tops[1].values()] == [logprob(50), -9999]
+
+
 def test_a_second_turn_reports_cached_tokens(client):
     first = [{"role": "user", "content": "What is the capital of France? " * 4}]
     assert chat(client, messages=first).usage.prompt_tokens_details.cached_tokens == 0
