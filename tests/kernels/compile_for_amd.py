@@ -64,7 +64,8 @@ def main(most_variants=2):
             get_current_target=lambda: TARGET,
         )
     )
-    pytest.main([*map(str, TESTS), "-k", "not cpu", "--assert=plain", "-p", "no:terminal"])
+    chosen = "not cpu and not across_blocks"  # which changes a constant of a compiled kernel
+    pytest.main([*map(str, TESTS), "-k", chosen, "--assert=plain", "-p", "no:terminal"])
     unreached = kernels_in_source() - {name for _, name in variants}
     faults += [f"{name}: no test launches it" for name in sorted(unreached)]
     count = sum(map(len, variants.values()))

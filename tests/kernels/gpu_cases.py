@@ -1,5 +1,6 @@
 """The Triton kernels run on a GPU where there is one, and else under Triton's interpreter."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -25,7 +26,7 @@ def both_ops(dtype, deterministic=False, as_hopper=False):
     """Ours, and the twin in float32. The interpreter can take Hopper's tiles for products."""
     torch.manual_seed(0)
     ops = GpuOps(DEVICE, dtype, deterministic)
-    if as_hopper and not NATIVE:
+    if as_hopper and os.environ.get("TRITON_INTERPRET") == "1":
         ops._chip = replace(ops._chip, hopper=True)
     return ops, Ops(DEVICE, torch.float32)
 

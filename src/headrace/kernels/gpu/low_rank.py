@@ -102,7 +102,9 @@ def shrink(chip: Chip, x: Tensor, bank: LowRank, tiles: AdapterTiles, blocks: Bl
     _shrink[triton.cdiv(width, block_ranks), splits, count](
         x, bank.shrinkers, tiles.slots, tiles.members, narrow,
         x.stride(0), bank.shrinkers.stride(0), inputs, width, splits, steps,
-        blocks.tokens, block_ranks, block_in, num_stages=blocks.stages, **chip.launch,
+        blocks.tokens, block_ranks, block_in,
+        num_stages=blocks.stages if x.itemsize == 2 else 2,  # to fit in 64 KiB
+        **chip.launch,
     )  # fmt: skip
     return narrow
 

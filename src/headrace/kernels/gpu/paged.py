@@ -19,12 +19,16 @@ _LONE_ROWS, _FEW_ROWS = 4, 96
 def _blocks(chip: Chip, heads: Heads, dtype: torch.dtype, exact: bool) -> tuple[Blocks, Blocks]:
     """For wide items, then for narrow ones."""
     group = triton.next_power_of_2(heads.query_heads // heads.kv_heads)
-    roomy = chip.hopper and heads.head_dim * dtype.itemsize <= 256
+    head_bytes = heads.head_dim * dtype.itemsize
+    roomy = chip.hopper and head_bytes <= 256
     keys, stages = (64, 3) if roomy else (32, 2)
+    queries = max(group, 64)
+    if head_bytes > 512 and not chip.hopper:  # to fit in 64 KiB of shared memory
+        queries, keys = max(group, 32), 16
     if exact:
-        return (Blocks(max(group, 64), keys, 4, stages),) * 2
+        return (Blocks(queries, keys, 4, stages),) * 2
     warps = 8 if roomy or heads.head_dim > 256 else 4  # fewer would spill the widest heads' sums
-    wide = Blocks(128 if roomy else max(group, 64), keys, warps, stages)
+    wide = Blocks(128 if roomy else queries, keys, warps, stages)
     return wide, Blocks(max(group, 16), keys, 4, 5 if roomy else stages)
 
 
