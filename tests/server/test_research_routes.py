@@ -26,6 +26,17 @@ def test_labels_are_scored_after_each_item(server, tokenizer):
     assert server.submitted()[0]["tokens"] == [6, 5]
 
 
+def test_scored_prefixes_are_cached_by_salt(server):
+    def cached(**fields):
+        reply = server.generate(None, {"max_new_tokens": 1}, input_ids=[*query, 9], **fields)
+        return reply["meta_info"]["cached_tokens"]
+
+    query = list(range(200, 232))
+    body = {"query": query, "items": [[5]], "label_token_ids": [64], "cache_salt": "a"}
+    assert server.call("/v1/score", body).status == 200
+    assert [cached(), cached(cache_salt="a")] == [0, 32]
+
+
 @pytest.mark.parametrize("root", ["", "/v1"])
 def test_text_becomes_tokens_and_back(server, tokenizer, root):
     texts = ["café 🙂<|im_end|>", ""]

@@ -270,3 +270,9 @@ def test_grammars_can_be_switched_off(door):
     assert door()(ebnf='root ::= "a"').grammar.kind == "ebnf"
     with pytest.raises(RequestError, match="--grammar-backend none"):
         door(grammar_backend="none")(regex="a")
+
+
+@pytest.mark.parametrize("generation", [{"temperature": "n/a"}, {"top_k": 0.5}], ids=str)
+def test_a_models_bad_default_stops_the_launch(door, generation):
+    with pytest.raises(LaunchError, match=f"generation_config.json .* {min(generation)}"):
+        Tokenizer(door().reference, {}, generation)

@@ -129,7 +129,7 @@ class ServerArgs:
     enable_mixed_chunk: bool = option(False, MEMORY, "no effect: prompts and decoding always mix")
     disable_overlap_schedule: bool = option(False, MEMORY, "plan no step while another runs")
     cuda_graph_max_bs_decode: Count | None = option(
-        None, MEMORY, "largest decoding batch with a CUDA graph", "cuda_graph_max_bs"
+        None, MEMORY, "without prefill graphs, the largest batch with a graph", "cuda_graph_max_bs"
     )
     disable_cuda_graph: bool = option(False, MEMORY, "both of the next two")
     disable_decode_cuda_graph: bool = option(False, MEMORY, "decode without CUDA graphs")

@@ -32,7 +32,9 @@ class Tokenizer:
         self.config = config
         self.generation = generation
         self._sampling_defaults = {
-            name: generation[name] for name in _DEFAULTED if generation.get(name) is not None
+            name: _default(name, generation[name])
+            for name in _DEFAULTED
+            if generation.get(name) is not None
         }
         sources = (config, language_fields(config), generation)
         ends = [*(source.get("eos_token_id") for source in sources), reference.eos_token_id]
@@ -83,6 +85,14 @@ class Tokenizer:
 
     def token_text(self, token: int) -> str:
         return self.pieces[token].decode(errors="replace")
+
+
+def _default(name: str, stated: Any) -> float:
+    """Checked now, or a request that leaves the field out would be blamed for it."""
+    try:
+        return msgspec.convert(stated, int if name == "top_k" else float, strict=False)
+    except msgspec.ValidationError:
+        raise LaunchError(f"generation_config.json cannot have {stated!r} as its {name}") from None
 
 
 def _end_ids(stated: list[Any]) -> frozenset[int]:

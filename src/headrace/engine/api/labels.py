@@ -32,6 +32,8 @@ class ScoreBody(Struct, frozen=True, kw_only=True):
     apply_softmax: bool | None = None
     item_first: bool | None = None
     model: str | None = None
+    cache_salt: str | None = None
+    extra_key: str | None = None
 
 
 class LabelScores(list[list[float]]):
@@ -66,6 +68,7 @@ class LabelCall:
                 rid=rid,
                 logprobs=logprobs,
                 adapter=self._adapter,
+                namespace=(self.body.cache_salt, self.body.extra_key),
             )
             for prompt in prompts
         ]

@@ -1,6 +1,8 @@
 """Each operation as one call of the kernel library. Its fields follow the struct in `csrc/`."""
 
+import logging
 from collections.abc import Callable
+from functools import cache
 from math import prod
 
 import numpy as np
@@ -36,6 +38,15 @@ from headrace.kernels.reference import Ops
 
 # Mostly pools of KV, where a fault for every small page would add a tenth to a prompt's time.
 _LARGE_BYTES = 256 << 20
+
+
+@cache
+def _note_slow_weights(kind: str) -> None:
+    logging.getLogger(__name__).warning(
+        "These %s weights run on the far slower PyTorch kernels: a CPU has tuned ones only for "
+        "integer weights, in a model of 16 bits.",
+        kind,
+    )
 
 
 class CpuOps(Ops):
@@ -75,6 +86,7 @@ class CpuOps(Ops):
         # The integer kernels round activations, which float32 promises not to do.
         if coding.kind in ("int4", "int8") and self.dtype != torch.float32:
             return IntegerMatrix(outputs, inputs, gated, coding, *storage)
+        _note_slow_weights(coding.kind)
         return super().matrix(outputs, inputs, gated, coding)
 
     # Recording
