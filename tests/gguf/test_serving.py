@@ -12,6 +12,7 @@ from headrace.core.options import ServerArgs
 from headrace.gguf import Header, build_tokenizer, open_gguf
 from headrace.text.tokenizer import Tokenizer
 from tests.gguf.files import write_gguf
+from tests.harness import Harness
 from tests.tiny import END_ID, is_greedy, tiny_checkpoint
 
 TEXT = "<|im_start|>user\nHello  world, it's 2024! café 你好 🙂<|im_end|>\n"
@@ -88,3 +89,9 @@ def test_an_engine_serves_the_file_with_grammars(folder, file):
         reply = engine.generate(input_ids=[5, 6, 7], sampling_params=greedy)
         assert is_greedy(folder, [5, 6, 7], reply["output_ids"])
         assert engine.generate("Hello", {"regex": "yes|no"})["text"] in ("yes", "no")
+
+
+def test_a_folder_drafts_for_a_file(folder, file):
+    draft = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(folder)}
+    with Harness(file, load_format="gguf", **draft) as engine:
+        assert is_greedy(folder, [5, 6, 7], engine.generate([[5, 6, 7]])[0].tokens)

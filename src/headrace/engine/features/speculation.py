@@ -185,7 +185,8 @@ def _fitting(width: int, model: Decoder) -> int:
 
 
 def _open_standalone(args: ServerArgs, path: str, model: Decoder) -> Checkpoint:
-    checkpoint = open_checkpoint(path, download_dir=args.download_dir, load_format=args.load_format)
+    load_format = "auto" if args.load_format == "gguf" else args.load_format  # of the model alone
+    checkpoint = open_checkpoint(path, download_dir=args.download_dir, load_format=load_format)
     config = checkpoint.config
     if abs(config.vocab_size - model.vocab_size) > _VOCABULARY_PADDING * model.vocab_size:
         raise LaunchError(
