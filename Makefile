@@ -38,6 +38,8 @@ $(BIN)/pip:
 	$(BIN)/pip install --editable .
 	touch $@
 
+# Most of what the tests' packages hold is never imported. The rest is compiled on first use.
+unexport PYTHONDONTWRITEBYTECODE
 .venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --no-compile --editable '.[dev]'
 	touch $@ .venv/installed
