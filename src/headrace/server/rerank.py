@@ -75,12 +75,14 @@ def _by_asking(client: Client, body: RerankBody) -> tuple[list[Job], Scorer]:
     fields = {
         "query": _QUESTION.format(body.instruct or _INSTRUCTION, body.query),
         "items": [document + _ANSWER for document in body.documents],
+        "cache_salt": body.cache_salt,
+        "extra_key": body.extra_key,
     }
     call = LabelCall(client, fields | {"label_token_ids": labels, "apply_softmax": True})
     jobs = call.jobs()
     rids = body.rid if isinstance(body.rid, list) else [body.rid or job.rid for job in jobs]
     if len(rids) != len(jobs):
         raise RequestError(f"rid has {len(rids)} entries for {len(jobs)} documents", field="rid")
-    own = {"priority": body.priority or 0, "namespace": (body.cache_salt, body.extra_key)}
-    jobs = [replace(job, rid=rid, **own) for job, rid in zip(jobs, rids, strict=True)]
+    priority = body.priority or 0
+    jobs = [replace(job, rid=rid, priority=priority) for job, rid in zip(jobs, rids, strict=True)]
     return jobs, lambda sequences: (sequences, [yes for yes, _ in call.scores(sequences)])
