@@ -1,4 +1,4 @@
-"""What differs among GPUs. Nothing else asks who made the device, or names torch's module for it.
+"""What differs among GPUs. Only this module asks who made the device.
 
 Kernels are Triton and streams are torch's, on every GPU. What only NVIDIA's have is a fact of
 `Chip`, and has a portable twin. `HEADRACE_PORTABLE_GPU=1` takes the twins on those too.
