@@ -10,11 +10,11 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from headrace.core.errors import RequestError
 from headrace.core.request import Grammar
+from headrace.core.trial import Trial
 from headrace.decoding.grammar import lexemes
 from headrace.decoding.grammar.compiler import Compiler
 from headrace.decoding.grammar.dialects import Dialects
 from headrace.decoding.grammar.gbnf import Chars, Choice, Reference, Repeat, Series, read_gbnf
-from headrace.decoding.grammar.trial import Trial
 from headrace.decoding.grammar.vocabulary import Vocabulary
 from tests.tiny import END_ID
 

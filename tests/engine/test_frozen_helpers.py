@@ -3,12 +3,11 @@
 import psutil
 import pytest
 
+from headrace.core import trial
 from headrace.core.errors import RequestError
 from headrace.core.options import ServerArgs
-from headrace.decoding.grammar import trial
 from headrace.engine.api import media_workers
 from headrace.media.messages import Task
-from headrace.text.parsers import checker
 
 LARGE = "a" * 2**23  # more than a pipe holds, so that even sending it blocks
 
@@ -20,19 +19,8 @@ def test_the_trial_of_grammars(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="too long"):
         patch.setattr(trial, "_FROZEN_AFTER_S", -9.9)
         helper.check(LARGE)
-    helper.check('start: "a"')
+    assert helper.refusal("{}") == ""
     helper.close()
-
-
-def test_the_checker_of_tools(monkeypatch):
-    helper = checker.Checker()
-    assert helper.refusal("{}") == ""
-    psutil.Process(helper._child.pid).suspend()
-    with monkeypatch.context() as patch:
-        patch.setattr(checker, "_FROZEN_AFTER_S", 0.1)
-        assert helper.refusal(LARGE) is None
-    assert helper.refusal("{}") == ""
-    helper._child.communicate()
 
 
 def test_a_decoder_of_media(monkeypatch, tmp_path):

@@ -17,9 +17,9 @@ from llguidance import LLMatcher, LLParserLimits
 
 from headrace.core.errors import RequestError
 from headrace.core.request import Grammar
+from headrace.core.trial import Trial
 from headrace.decoding.grammar.dialects import Dialects
 from headrace.decoding.grammar.numbers import DigitLimit
-from headrace.decoding.grammar.trial import Trial
 from headrace.decoding.grammar.vocabulary import Vocabulary
 
 _WORKERS = 2  # so that one slow grammar does not hold up the rest

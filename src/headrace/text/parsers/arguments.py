@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from headrace.core.errors import RequestError
-from headrace.text.parsers.checker import Checker
+from headrace.core.trial import Trial
 from headrace.text.parsers.formats import Envelope, Json, Keywords, Tags
 from headrace.text.parsers.lark import Lark, either, styled
 from headrace.text.parsers.tools import ANNOTATIONS, Parameter, Tool
@@ -16,7 +16,7 @@ _DEFINITIONS = ("$defs", "definitions")
 _FLAT = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS, *ANNOTATIONS}
 _ROOT_REFERENCE = re.compile(r'"\$ref": "(?!#/(?:\$defs|definitions)/)')
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_.-]*/"
-_CHECKER = Checker()
+_TRIAL = Trial(timeout_s=2.0)
 
 
 class _Unenforceable(Exception):
@@ -61,9 +61,10 @@ def _obstacle(schema: dict[str, Any]) -> str | None:
 
 @lru_cache(1024)
 def _refusal(schema: str) -> str:
-    if (refusal := _CHECKER.refusal(schema)) is None:
-        raise RequestError("a schema in tools is too large or nested too deeply", field="tools")
-    return refusal
+    try:
+        return _TRIAL.refusal(schema)
+    except (ValueError, OSError) as error:
+        raise RequestError(f"a schema in tools cannot be used: {error}", field="tools") from None
 
 
 def _check(schema: dict[str, Any]) -> None:

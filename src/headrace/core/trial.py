@@ -1,4 +1,4 @@
-"""Compiles a grammar in a child process before the engine risks it.
+"""Hands a grammar or a schema to llguidance in a child process, before a server risks it.
 
 llguidance's limits leave gaps: a long chain of `$ref` overflows its stack, and some regular
 expressions take minutes and gigabytes. A thread could be neither stopped nor survived. The child
@@ -22,15 +22,28 @@ _FROZEN_AFTER_S = 30.0  # beyond its time, which it cannot keep while it is star
 
 
 class Trial:
-    """One child, for one thread at a time. It starts on first use and ends with its parent."""
+    """One child, which starts on first use, and again after a text has ended it.
+
+    Such a text raises a `ValueError`. The child ends with its parent.
+    """
 
     def __init__(self, timeout_s: float) -> None:
         self._command = [sys.executable, "-P", __file__, str(timeout_s)]
         self._timeout_s = timeout_s
+        self._lock = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
 
     def check(self, source: str) -> None:
-        """Raise a `ValueError` if the child does not live through it. Mere errors pass."""
+        """Compile a grammar. Mere errors pass."""
+        with self._lock:
+            self._ask("grammar", source)
+
+    def refusal(self, schema: str) -> str:
+        """Why a JSON schema cannot be enforced, or "" if it can."""
+        with self._lock:
+            return self._ask("schema", schema)
+
+    def _ask(self, kind: str, text: str) -> str:
         if self._child is None or self._child.poll() is not None:
             pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
             self._child = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=nowhere)
@@ -39,12 +52,12 @@ class Trial:
         deadline = threading.Timer(self._timeout_s + _FROZEN_AFTER_S, child.kill)
         deadline.start()
         with suppress(BrokenPipeError):
-            child.stdin.write(json.dumps(source).encode() + b"\n")
+            child.stdin.write(json.dumps([kind, text]).encode() + b"\n")
             child.stdin.flush()
-        lived = child.stdout.readline()
+        answer = child.stdout.readline()
         deadline.cancel()
-        if lived:
-            return
+        if answer:
+            return json.loads(answer)
         status = child.wait()
         self.close()
         if status in (-signal.SIGALRM, -signal.SIGKILL):
@@ -60,15 +73,29 @@ class Trial:
                 child.kill()
 
 
+def _refusal(schema: str) -> str:
+    try:
+        grammar = LLMatcher.grammar_from_json_schema(schema)
+        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    except ValueError as error:
+        return str(error)
+    return messages[0].partition("\n")[0].partition(" Enable '")[0] if failed else ""
+
+
+def _compile(source: str, tokenizer: LLTokenizer) -> str:
+    LLMatcher.validate_grammar(source)  # this also gets past the names of special tokens
+    LLMatcher(tokenizer, source, log_level=0).compute_bitmask()
+    return ""
+
+
 def _serve(timeout_s: float) -> None:
     tokenizer = LLTokenizer("byte")
     for line in sys.stdin.buffer:
-        source = json.loads(line)
+        kind, text = json.loads(line)
         signal.setitimer(signal.ITIMER_REAL, timeout_s)  # unhandled, so it ends the process
-        LLMatcher.validate_grammar(source)  # this also gets past the names of special tokens
-        LLMatcher(tokenizer, source, log_level=0).compute_bitmask()
+        answer = _refusal(text) if kind == "schema" else _compile(text, tokenizer)
         signal.setitimer(signal.ITIMER_REAL, 0)
-        print(flush=True)
+        print(json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":
