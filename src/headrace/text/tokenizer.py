@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 
 from headrace import gguf
+from headrace.core.end_tokens import end_tokens
 from headrace.core.errors import LaunchError, RequestError
-from headrace.core.media import family_of, language_fields
+from headrace.core.media import family_of
 from headrace.core.mirror import local_folder
 from headrace.core.options import ServerArgs
 from headrace.text.pieces import Pieces, read_pieces, without_special_tokens
@@ -36,10 +37,7 @@ class Tokenizer:
             for name in _DEFAULTED
             if generation.get(name) is not None
         }
-        sources = (config, language_fields(config), generation)
-        ends = [*(source.get("eos_token_id") for source in sources), reference.eos_token_id]
-        listed = (end if isinstance(end, list) else [end] for end in ends)
-        self.end_ids = _end_ids([token for ids in listed for token in ids if token is not None])
+        self.end_ids = end_tokens(config, generation, reference.eos_token_id)
 
         self.loaded = len(reference) > 0
         self.pieces: Pieces = read_pieces(reference) if self.loaded else defaultdict(bytes)
@@ -93,13 +91,6 @@ def _default(name: str, stated: Any) -> float:
         return msgspec.convert(stated, int if name == "top_k" else float, strict=False)
     except msgspec.ValidationError:
         raise LaunchError(f"generation_config.json cannot have {stated!r} as its {name}") from None
-
-
-def _end_ids(stated: list[Any]) -> frozenset[int]:
-    try:
-        return msgspec.convert(stated, frozenset[int], strict=False)
-    except msgspec.ValidationError:
-        raise LaunchError(f"the model's eos_token_id must hold numbers, not {stated}") from None
 
 
 def keep_torch_out() -> None:

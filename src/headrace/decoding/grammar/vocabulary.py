@@ -20,7 +20,7 @@ from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from headrace import gguf
 from headrace.core.arrays import Ints
-from headrace.core.media import language_fields
+from headrace.core.end_tokens import end_tokens
 from headrace.core.mirror import local_folder
 from headrace.core.options import ServerArgs
 
@@ -95,11 +95,11 @@ class _Table:
 class Vocabulary:
     """The model's `size` tokens, and one more, with id `size`, that means "may end here"."""
 
-    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: tuple[int, ...]) -> None:
+    def __init__(self, tokenizer: Tokenizer, size: int, ends: tuple[int, ...]) -> None:
         _for_continuations(tokenizer)
         self._tokenizer = tokenizer
         self.size = size
-        self.end_tokens = tuple(token for token in end_tokens if 0 <= token < size)
+        self.end_tokens = tuple(token for token in ends if 0 <= token < size)
         self.pieces = _text_pieces(tokenizer, size)
         special = set(self.end_tokens)
         for token, added in tokenizer.get_added_tokens_decoder().items():
@@ -152,18 +152,15 @@ def _read_json(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.exists() else {}
 
 
-def _model_ends(args: ServerArgs) -> set[int]:
-    """The end tokens that the model names, wherever its tokenizer comes from."""
+def _configurations(args: ServerArgs) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The model's and that of generation, wherever the tokenizer comes from."""
     source = args.model_path, args.revision, args.download_dir
     if header := gguf.open_gguf(*source):
         config, generation = {}, gguf.generation_config(header)
     else:
         folder = _folder(*source, "config.json")
         config, generation = (_read_json(folder / name) for name in _CONFIG_FILES)
-    config |= args.json_model_override_args or {}
-    stated = (each.get("eos_token_id") for each in (config, language_fields(config), generation))
-    listed = (ids if isinstance(ids, list) else [ids] for ids in stated)
-    return {int(token) for ids in listed for token in ids if token is not None}
+    return config | (args.json_model_override_args or {}), generation
 
 
 def _load_tokenizer(args: ServerArgs) -> tuple[Tokenizer, str | None]:
@@ -184,7 +181,6 @@ def _load_tokenizer(args: ServerArgs) -> tuple[Tokenizer, str | None]:
 
 
 def load_vocabulary(args: ServerArgs, size: int) -> Vocabulary:
-    (tokenizer, end), ends = _load_tokenizer(args), _model_ends(args)
-    if end and (token := tokenizer.token_to_id(end)) is not None:
-        ends.add(token)
+    tokenizer, end = _load_tokenizer(args)
+    ends = end_tokens(*_configurations(args), tokenizer.token_to_id(end) if end else None)
     return Vocabulary(tokenizer, size, tuple(sorted(ends)))
