@@ -11,9 +11,10 @@ from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs
 from headrace.gguf import Header, build_tokenizer, open_gguf
 from headrace.text.tokenizer import Tokenizer
+from tests.drafting.drafts import head_tensors, save_head, speculating
 from tests.gguf.files import write_gguf
 from tests.harness import Harness
-from tests.tiny import END_ID, is_greedy, tiny_checkpoint
+from tests.tiny import END_ID, VOCAB_SIZE, is_greedy, tiny_checkpoint
 
 TEXT = "<|im_start|>user\nHello  world, it's 2024! café 你好 🙂<|im_end|>\n"
 
@@ -91,7 +92,9 @@ def test_an_engine_serves_the_file_with_grammars(folder, file):
         assert engine.generate("Hello", {"regex": "yes|no"})["text"] in ("yes", "no")
 
 
-def test_a_folder_drafts_for_a_file(folder, file):
-    draft = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(folder)}
+@pytest.mark.parametrize("algorithm", ["STANDALONE", "EAGLE"])
+def test_a_folder_drafts_for_a_file(folder, file, tmp_path, algorithm):
+    save_head(tmp_path, head_tensors("EAGLE", VOCAB_SIZE), VOCAB_SIZE)
+    draft = speculating(algorithm, tmp_path if algorithm == "EAGLE" else folder)
     with Harness(file, load_format="gguf", **draft) as engine:
         assert is_greedy(folder, [5, 6, 7], engine.generate([[5, 6, 7]])[0].tokens)

@@ -10,16 +10,12 @@ from tests.models.driver import load
 from tests.tiny import VOCAB_SIZE
 
 
-def opened(model, folder, load_format="auto", **fields):
+def opened(model, folder, **fields):
     save_head(folder, head_tensors("EAGLE", VOCAB_SIZE), VOCAB_SIZE, **fields)
-    return open_eagle("EAGLE", Repository(folder), load_format, load(model))[1]
+    return open_eagle("EAGLE", Repository(folder), "auto", load(model))[1]
 
 
 def test_a_head_of_a_later_version_is_refused(tiny_model, tmp_path):
     assert "fc.weight" in opened(tiny_model, tmp_path, headrace_format_version=1)
     with pytest.raises(LaunchError, match="not of version 1"):
         opened(tiny_model, tmp_path, headrace_format_version=2)
-
-
-def test_a_head_is_found_when_the_model_is_loaded_as_gguf(tiny_model, tmp_path):
-    assert "fc.weight" in opened(tiny_model, tmp_path, "gguf")

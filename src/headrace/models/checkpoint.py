@@ -32,8 +32,8 @@ _SUFFIXES = {
     "auto": _ANY,
     "safetensors": (".safetensors",),
     "pt": (".bin", ".pt"),
-    "gguf": _ANY,  # for a draft head
-    "remote_instance": _ANY,  # for encoders and drafters
+    "gguf": (),  # the model's name says which files
+    "remote_instance": _ANY,  # for encoders and MTP heads, which are not copied
     "dummy": (),
 }
 _USUAL_NAMES = {".safetensors": "model.safetensors", ".bin": "pytorch_model.bin", ".pt": "model.pt"}

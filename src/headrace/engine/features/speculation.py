@@ -115,7 +115,7 @@ def prepare(
         load = partial(_load_standalone, _open_standalone(args, path, model), model.ops, context)
     else:
         repository = Repository.open(path, None, args.download_dir)
-        config, tensors = open_eagle(algorithm, repository, args.load_format, model)
+        config, tensors = open_eagle(algorithm, repository, _draft_format(args), model)
         load = partial(load_eagle, config, tensors, model, context, checkpoint)
     return lambda: _with_draft(load(), model, shape, costs)
 
@@ -184,8 +184,13 @@ def _fitting(width: int, model: Decoder) -> int:
     return width
 
 
+def _draft_format(args: ServerArgs) -> str:
+    """Two formats say where the model's own weights are, and nothing of a drafter's."""
+    return "auto" if args.load_format in ("gguf", "remote_instance") else args.load_format
+
+
 def _open_standalone(args: ServerArgs, path: str, model: Decoder) -> Checkpoint:
-    load_format = "auto" if args.load_format == "gguf" else args.load_format  # of the model alone
+    load_format = _draft_format(args)
     checkpoint = open_checkpoint(path, download_dir=args.download_dir, load_format=load_format)
     config = checkpoint.config
     if abs(config.vocab_size - model.vocab_size) > _VOCABULARY_PADDING * model.vocab_size:
