@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Llama4ForConditionalGeneration
 
 from headrace.core.errors import LaunchError
-from headrace.models import loading
+from headrace.models import stored
 from headrace.models.registry import parse_config
 from tests.drafting.drafts import blurred_copy, speculating
 from tests.harness import Harness, random_prompts
@@ -23,7 +23,7 @@ from tests.tiny import is_greedy, reference_logprobs, tiny_checkpoint
 
 @pytest.mark.parametrize("family", ["gpt_oss", "llama4", "glm4"])
 def test_loading_may_cut_through_heads_and_experts(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(loading, "_CHUNK_ELEMENTS", 11 * 128)
+    monkeypatch.setattr(stored, "CHUNK_ELEMENTS", 11 * 128)
     assert_matches_transformers(tiny_checkpoint(tmp_path, family))
 
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from headrace.core.errors import LaunchError
 from headrace.kernels.reference import Ops
-from headrace.models import loading, open_checkpoint, weight_bytes
+from headrace.models import open_checkpoint, stored, weight_bytes
 from headrace.parallel import Mesh
 from tests.models.driver import (
     CPU,
@@ -33,7 +33,7 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     """Tiny tensors are then read in several parts, as real ones are."""
-    monkeypatch.setattr(loading, "_CHUNK_ELEMENTS", 5000)
+    monkeypatch.setattr(stored, "CHUNK_ELEMENTS", 5000)
 
 
 def take_tensors(folder):
@@ -215,9 +215,9 @@ def test_dummy_weights_do_not_depend_on_the_sharding(tiny_model):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_weight_bytes_are_known_before_allocating(tmp_path, family):
     config = open_checkpoint(tiny_checkpoint(tmp_path, family)).config
-    stored = sum(x.numel() for x in load_file(tmp_path / "model.safetensors").values())
-    assert weight_bytes(config, torch.bfloat16, Mesh()) == 2 * stored
+    elements = sum(x.numel() for x in load_file(tmp_path / "model.safetensors").values())
+    assert weight_bytes(config, torch.bfloat16, Mesh()) == 2 * elements
     mesh = Mesh(tp_size=2, pp_size=2, rank=3)
     model = load(tmp_path, ops=Ops(CPU, torch.float16), mesh=mesh)
     loaded = sum(held(weight).nbytes for weight in model.weights if weight.target is not None)
-    assert weight_bytes(config, torch.float16, mesh) == loaded < stored
+    assert weight_bytes(config, torch.float16, mesh) == loaded < elements

@@ -5,7 +5,7 @@ import torch
 
 from headrace.core.errors import LaunchError
 from headrace.kernels.reference import Ops
-from headrace.models import formats, loading
+from headrace.models import formats, loading, stored
 from headrace.parallel import Mesh
 from tests.models.driver import CPU, load
 from tests.quantization.writers import convert, fp8
@@ -38,7 +38,7 @@ def test_copied_chunks_give_the_weights_of_mapped_ones(tmp_path, monkeypatch, fa
         return formats.reading_into(lambda size: sizes.append(size) or (allocate or plain)(size))
 
     monkeypatch.setattr(loading, "reading_into", counting)
-    monkeypatch.setattr(loading, "_CHUNK_ELEMENTS", 5000)
+    monkeypatch.setattr(stored, "CHUNK_ELEMENTS", 5000)
     monkeypatch.setattr(formats, "_LEAST_COPIED_BYTES", 1)
     actual = load(folder, mesh=mesh, ops=Ops(DEVICE, torch.float32)).weights
     assert len(sizes) > len(expected)

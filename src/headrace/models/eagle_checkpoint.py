@@ -14,8 +14,9 @@ from headrace.layers.weights import Scope
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import respell
 from headrace.models.eagle import Eagle, Eagle3, EagleConfig, EagleHead
-from headrace.models.loading import Stored, fill_weights, list_tensors, model_tensors
+from headrace.models.loading import fill_weights
 from headrace.models.repository import Repository
+from headrace.models.stored import Stored, list_tensors, model_tensors
 from headrace.parallel import Mesh
 
 VERSION_FIELD, VERSION = "headrace_format_version", 1  # of the heads that we train

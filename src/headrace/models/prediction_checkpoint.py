@@ -8,7 +8,8 @@ from headrace.layers.embedding import Vocabulary
 from headrace.layers.prediction import PredictionHead
 from headrace.layers.weights import Scope
 from headrace.models.checkpoint import Checkpoint
-from headrace.models.loading import fill_weights, list_tensors, model_tensors
+from headrace.models.loading import fill_weights
+from headrace.models.stored import list_tensors, model_tensors
 from headrace.parallel import Mesh
 
 # Copies of the model's tables, and heads for later tokens: the first one drafts at every depth.

@@ -12,7 +12,8 @@ from torch import Tensor
 from headrace.core.errors import LaunchError
 from headrace.layers.decoder import Decoder
 from headrace.models.checkpoint import Checkpoint
-from headrace.models.loading import Stored, fill_weights, settle_head
+from headrace.models.loading import fill_weights
+from headrace.models.stored import Stored, settle_head
 
 _KEY_VARIABLE = "HEADRACE_SEED_KEY"
 _TIMEOUT_S = 120

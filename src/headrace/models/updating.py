@@ -1,10 +1,9 @@
-"""Checking new tensors against a model that is serving, writing them, and reading them back."""
+"""Checking new tensors against a model that is serving, and writing them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from msgspec import structs
 from torch import Tensor
 
@@ -14,9 +13,9 @@ from headrace.layers.decoder import Decoder
 from headrace.layers.weights import Weight
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.formats import TensorFile, open_tensors
-from headrace.models.loading import (
+from headrace.models.loading import fill_weights
+from headrace.models.stored import (
     Stored,
-    fill_weights,
     find_faults,
     model_tensors,
     name_tensors,
@@ -94,49 +93,3 @@ def _check(weights: Sequence[Weight], tensors: Mapping[str, Stored]) -> None:
         raise RequestError("\n".join(["The update does not fit the model.", *faults]))
     for tensor in tensors.values():  # a type that cannot be used shows only on reading
         tensor.read_as_stored(range(min(tensor.shape[0], 1)), *map(range, tensor.shape[1:]))
-
-
-def parts_of(model: Decoder, served: Checkpoint, name: str) -> list[Weight]:
-    """The weights that make up a tensor, under the checkpoint's name for it or the model's."""
-    for own in (name, served.weight_name(name)):
-        own = model.embedding.name if model.tied and own == model.head_name else own
-        if parts := [weight for weight in model.weights if weight.name == own]:
-            return parts
-    raise RequestError(f"the model has no weight {name!r}", field="name")
-
-
-def read_rows(parts: Sequence[Weight], rows: range) -> Tensor:
-    """Those rows of the stored tensor in float32, with NaN where this rank holds nothing."""
-    if parts[0].transposed:
-        return _read(parts, range(parts[0].axes[0].total)).T[rows.start : rows.stop]
-    return _read(parts, rows)
-
-
-def _read(parts: Sequence[Weight], rows: range) -> Tensor:
-    whole = torch.full((len(rows), *(axis.total for axis in parts[0].axes[1:])), torch.nan)
-    for weight in parts:
-        own, *others = (axis.own for axis in weight.axes)
-        held = range(max(rows.start, own.start), min(rows.stop, own.stop))
-        if weight.target is None or not held or not weight.elements:
-            continue
-        places = _unpaired(torch.arange(held.start, held.stop), weight.paired)
-        places += weight.first_row - own.start
-        first, end = int(places.min()), int(places.max()) + 1
-        if isinstance(weight.target, Tensor):
-            values = weight.target[first:end]
-        else:
-            values = weight.target.read(first, end - first)
-        index = slice(held.start - rows.start, held.stop - rows.start)
-        columns = (slice(axis.start, axis.stop) for axis in others)
-        whole[index, *columns] = values.cpu()[places - first].reshape(len(held), *map(len, others))
-    return whole
-
-
-def _unpaired(rows: Tensor, paired: tuple[int, int] | None) -> Tensor:
-    """Where `Weight.write` puts these rows."""
-    if paired is None:
-        return rows
-    size, turned = paired
-    within = rows % size
-    moved = rows - within + within % 2 * (turned // 2) + within // 2
-    return torch.where(within < turned, moved, rows)

@@ -19,7 +19,7 @@ from headrace.engine.ranks.messages import Rebalance
 from headrace.engine.ranks.participant import Participant
 from headrace.engine.ranks.team import Team
 from headrace.models import Checkpoint, Decoder, updating
-from headrace.models.loading import Stored, model_tensors
+from headrace.models.stored import Stored, model_tensors
 from headrace.parallel.placement import Placement, group_loads, rebalanced
 
 log = logging.getLogger(__name__)

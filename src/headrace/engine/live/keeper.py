@@ -17,11 +17,11 @@ from headrace.core.options import ServerArgs
 from headrace.engine.live.groups import Groups
 from headrace.engine.ranks.participant import Participant
 from headrace.kernels.arenas import ReleasableArena
-from headrace.models import Checkpoint, Decoder, updating
+from headrace.models import Checkpoint, Decoder, read_back, updating
 from headrace.models.fallback import Fallback
-from headrace.models.loading import Stored, some_names
 from headrace.models.remote import is_quantized
 from headrace.models.serialized import read_tensors
+from headrace.models.stored import Stored, some_names
 
 log = logging.getLogger(__name__)
 
@@ -161,12 +161,12 @@ class Keeper:
         """Each rank gives what it holds, with NaN elsewhere."""
         self._require_whole()
         with self._together():
-            parts = updating.parts_of(self._model, self._checkpoint, order.name)
+            parts = read_back.parts_of(self._model, self._checkpoint, order.name)
             length, *others = parts[0].stored_shape
             rows = range(length)[order.start : order.stop]
             if len(rows) * prod(others) > _MOST_READ_ELEMENTS:
                 raise RequestError(f"at most {_MOST_READ_ELEMENTS} values can be read at once")
-            own = updating.read_rows(parts, rows)
+            own = read_back.read_rows(parts, rows)
         if self._model.mesh.size > 1:
             for data in self._participant.exchange(_saved(own)):
                 own = torch.where(own.isnan(), safetensors.torch.load(data)["rows"], own)
