@@ -12,6 +12,7 @@ from headrace.cli.secrecy import hide_from_process_list
 from headrace.core.errors import LaunchError
 from headrace.core.flags import Parser, add_flag, flag_of, from_environment
 from headrace.core.foreign_options import IGNORED_SWITCHES, IGNORED_VALUES
+from headrace.core.lacking import NEUTRAL
 from headrace.core.options import FIELD_OF, SECRETS, ServerArgs
 
 _TEXT = "tag:yaml.org,2002:str"
@@ -63,6 +64,8 @@ def _parser(command: str) -> Parser:
     for name in IGNORED_VALUES:
         nargs = "+" if name.startswith("cuda_graph_bs") else None
         parser.add_argument(flag_of(name), nargs=nargs, help=argparse.SUPPRESS)
+    for flag in NEUTRAL:
+        parser.add_argument(flag, help=argparse.SUPPRESS)
     return parser
 
 

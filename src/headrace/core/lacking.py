@@ -1,5 +1,6 @@
 """Systems that SGLang's flags can ask for and Headrace lacks. `docs/sglang.md` lists the same."""
 
+import re
 from fnmatch import fnmatchcase
 
 from headrace.core.errors import LaunchError
@@ -29,6 +30,21 @@ LACKING: dict[str, tuple[str, ...]] = {
     "gRPC or HTTP/2": ("--grpc-*", "--smg-grpc-mode", "--enable-http2"),
     "tools that the server runs": ("--tool-server",),
 }
+# The values at which some of those flags ask for nothing.
+NEUTRAL = {
+    "--attn-cp-size": "1",
+    "--dcp-size": "1",
+    "--elastic-ep-backend": "none",
+    "--speculative-accept-threshold-acc": "1",
+    "--speculative-accept-threshold-single": "1",
+}
+
+
+def leaves_off(flag: str, value: object) -> bool:
+    """Whether this is a lacking system's own flag, but does not turn it on."""
+    if value is None or value is False or (isinstance(value, list) and not value):
+        return any(fnmatchcase(flag, request) for each in LACKING.values() for request in each)
+    return flag in NEUTRAL and NEUTRAL[flag] == re.sub(r"\.0*$", "", str(value).lower())
 
 
 def refuse_if_lacking(flag: str, value: object) -> None:

@@ -15,7 +15,7 @@ from headrace.core.conflicts import refuse_conflicts
 from headrace.core.errors import LaunchError
 from headrace.core.flags import checked, flag_of
 from headrace.core.foreign_options import pass_over
-from headrace.core.lacking import refuse_if_lacking
+from headrace.core.lacking import leaves_off, refuse_if_lacking
 from headrace.core.request import Kind
 
 Count: TypeAlias = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -412,6 +412,8 @@ def refuse_replicas(args: ServerArgs) -> None:
 def _by_field(options: dict[str, Any]) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for spelling, value in options.items():
+        if leaves_off(flag_of(spelling), value):
+            continue
         refuse_if_lacking(flag_of(spelling), value)
         if spelling not in FIELD_OF:
             pass_over(spelling, value, known=FIELD_OF)
