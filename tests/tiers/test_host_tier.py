@@ -75,6 +75,15 @@ def test_options_that_cannot_work_are_refused(options, message):
         ServerArgs("model", **options)
 
 
+@pytest.mark.parametrize(
+    ("ratio", "policy", "warns"),
+    [(0.5, "write_through", True), (0.5, "write_back", False), (2, "write_through", False)],
+)
+def test_a_tier_that_adds_no_room_is_warned_of(tiny_model, caplog, ratio, policy, warns):
+    with tiered(tiny_model, hicache_ratio=ratio, hicache_write_policy=policy):
+        assert ("no larger than the KV pool" in caplog.text) == warns
+
+
 def test_more_than_the_free_memory_is_refused(tiny_model):
     with pytest.raises(LaunchError, match="Lower --hicache-size"):
         tiered(tiny_model, hicache_size=10**6)

@@ -103,6 +103,15 @@ def _count_frames(
     else:
         size = min(_RATIO * pool_bytes, _FREE_SHARE * free_bytes / args.dp_size)
         size = size if args.enable_hierarchical_cache else min(size, _TRANSFER_BYTES)
+    repeats = args.enable_hierarchical_cache and args.hicache_write_policy != "write_back"
+    if repeats and size <= pool_bytes:
+        log.warning(
+            "The host tier (%.3g GB) is no larger than the KV pool (%.3g GB), so it will mostly "
+            "repeat the pool's pages. Raise --hicache-size or --hicache-ratio, or use "
+            "--hicache-write-policy write_back",
+            size / GB,
+            pool_bytes / GB,
+        )
     return [max(int(pages * size / pool_bytes), 1) for pages in capacity.pages]
 
 
