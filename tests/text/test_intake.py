@@ -17,6 +17,7 @@ from headrace.text import deadline
 from headrace.text.chat import Chat, ChatTemplate
 from headrace.text.intake import Intake, Job
 from headrace.text.tokenizer import Tokenizer
+from tests.models.driver import edit_config
 from tests.tiny import VOCAB_SIZE
 
 PLAIN = "{% for m in messages %}{{ m.role + ':' + m.content + ';' }}{% endfor %}"
@@ -205,6 +206,14 @@ def test_a_folder_without_a_tokenizer_is_refused(tiny_model, tmp_path):
 def test_a_missing_model_is_not_blamed_on_its_tokenizer(tmp_path, name):
     with pytest.raises(LaunchError, match=r"neither a folder with a config\.json nor a model"):
         Tokenizer.load(ServerArgs(tmp_path / name))
+
+
+@pytest.mark.parametrize("fault", [{"vocab_size": 400.5}, {"num_attention_heads": 7}])
+def test_a_faulty_config_is_not_blamed_on_the_tokenizer(tiny_model, tmp_path, fault):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    edit_config(model, **fault)
+    with pytest.raises(LaunchError, match=r"(?s)^config\.json of .*(vocab_size|attention heads)"):
+        Tokenizer.load(ServerArgs(model))
 
 
 def test_the_whole_window_is_usable_and_no_more(door):

@@ -80,7 +80,7 @@ def family_of(config: Mapping[str, Any]) -> Family | None:
 def language_fields(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """The part of a configuration that describes the language model inside another, if any."""
     names = "text_config", "llm_config", "language_config"
-    return next(filter(None, map(config.get, names)), {})
+    return next((part for part in map(config.get, names) if part and isinstance(part, dict)), {})
 
 
 def why_text_only(args: ServerArgs, family: Family | None, pools: bool = False) -> str | None:

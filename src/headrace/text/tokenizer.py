@@ -114,10 +114,11 @@ def _load_reference(args: ServerArgs, config: dict[str, Any], header: gguf.Heade
     path = local_folder(args.tokenizer_path or args.model_path, args.download_dir)
     # Some versions suspect Mistral's faulty pattern in any large tokenizer whose config is undated.
     mistral = str(config.get("model_type")).startswith(_MISTRAL_TYPES)
+    revision = args.revision if args.tokenizer_path in (None, args.model_path) else None
     try:
         reference = AutoTokenizer.from_pretrained(
             path,
-            revision=args.revision if args.tokenizer_path in (None, args.model_path) else None,
+            revision=revision,
             cache_dir=args.download_dir,
             trust_remote_code=args.trust_remote_code,
             use_fast=args.tokenizer_mode != "slow",
@@ -131,6 +132,7 @@ def _load_reference(args: ServerArgs, config: dict[str, Any], header: gguf.Heade
                 "Hub gives. Check the name, --revision and the network; a gated or private model "
                 "needs HF_TOKEN"
             ) from None
+        _check_config(path, revision, args.download_dir)
         raise LaunchError(
             f"cannot load a tokenizer from {path!r}; check --model-path, or give "
             f"--tokenizer-path: {_faulty_file(Path(path)) or error}"
@@ -140,6 +142,20 @@ def _load_reference(args: ServerArgs, config: dict[str, Any], header: gguf.Heade
     if isinstance(reference.chat_template, str):  # Transformers would put the mark in each prompt
         reference.chat_template = reference.chat_template.removeprefix("\ufeff")
     return reference
+
+
+def _check_config(path: str, revision: str | None, download_dir: str | None) -> None:
+    """Transformers builds the model's configuration to choose a tokenizer."""
+    from transformers import AutoConfig
+
+    try:
+        AutoConfig.from_pretrained(
+            path, revision=revision, cache_dir=download_dir, trust_remote_code=False
+        )
+    except (OSError, ValueError):
+        pass  # it is absent, unreadable or of an unknown family, and tokenizers load without it
+    except Exception as error:
+        raise LaunchError(f"config.json of {path!r} has a faulty value: {error}") from None
 
 
 def _faulty_file(folder: Path) -> str | None:
