@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from headrace.core.errors import LaunchError, RequestError
@@ -102,6 +103,21 @@ def test_a_failing_encoder_costs_only_its_request_and_is_tried_again(engine, mon
         answers = engine.run([engine.request(bad), engine.request(good)])
     assert [answer.finish.reason for answer in answers] == ["error", "length"]
     assert engine.run([engine.request(bad)])[0].finish.reason == "length"
+
+
+def test_a_medium_that_exhausts_the_encoders_memory_gets_a_413_alone(engine, monkeypatch):
+    large, small = ([part("image", saved(picture(31, width)))] for width in (64, 32))
+    encode = engine.encodings._encode
+
+    def within_memory(kind, inputs):
+        if inputs["count"] > 16:
+            raise torch.OutOfMemoryError
+        return encode(kind, inputs)
+
+    monkeypatch.setattr(engine.encodings, "_encode", within_memory)
+    refused, served = (x.finish for x in engine.run([engine.request(large), engine.request(small)]))
+    assert (refused.status, served.reason) == (413, "length")
+    assert "ran out of memory on this image" in refused.message
 
 
 def test_without_room_requests_take_turns_and_truncation_spares_media(engine, folder):
