@@ -8,10 +8,12 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 import valkey
 from msgspec.structs import replace
 
 from headrace.core.errors import LaunchError
+from headrace.kernels.reference import Ops
 from headrace.stores.folder import Folder
 from headrace.tiers import fetching, storage
 from tests.drafting.drafts import blurred_copy
@@ -96,6 +98,18 @@ def test_a_deterministic_server_takes_no_pages_of_one_that_is_not(tiny_model, tm
     with on_folder(tiny_model, tmp_path) as engine:
         afresh(engine, PROMPTS[:1])
     with on_folder(tiny_model, tmp_path, enable_deterministic_inference=True) as engine:
+        found = [cached(afresh(engine, PROMPTS[:1])) for _ in range(2)]
+    assert found == [[0], WHOLE_PAGES[:1]]
+
+
+@pytest.mark.parametrize("other", ["kernels", pytest.param("ranks", marks=pytest.mark.slow)])
+def test_deterministic_servers_that_round_otherwise_share_no_pages(tiny_model, tmp_path, other):
+    exact = {"enable_deterministic_inference": True}
+    with on_folder(tiny_model, tmp_path, **exact) as engine:
+        afresh(engine, PROMPTS[:1])
+    plain = Ops(torch.device("cpu"), torch.float32, deterministic=True)
+    changed = {"ops": plain} if other == "kernels" else {"tp_size": 2}
+    with on_folder(tiny_model, tmp_path, **exact | changed) as engine:
         found = [cached(afresh(engine, PROMPTS[:1])) for _ in range(2)]
     assert found == [[0], WHOLE_PAGES[:1]]
 

@@ -10,6 +10,7 @@ import xxhash
 
 from headrace.engine.rank import RankParts
 from headrace.engine.tiers.host_memory import HostSide
+from headrace.kernels.accelerator import is_nvidia, runtime
 from headrace.models import Checkpoint
 from headrace.stores.entry import VERSION
 
@@ -36,12 +37,19 @@ def identify(checkpoint: Checkpoint, parts: RankParts, host: HostSide) -> bytes:
         "transformers": checkpoint.falls_back,
     }
     if ops.deterministic:  # the bits of another server's pages depend on their batch
-        facts["deterministic"] = True
+        facts["deterministic"] = _rounding(parts)
     if args.ds_channel_config_path is not None:  # it orders the channels of stored keys
         chosen = {name: value for name, value in vars(args).items() if name.startswith("ds_")}
         channels = _digest(Path(args.ds_channel_config_path).expanduser())
         facts["sparsity"] = chosen | {"ds_channel_config_path": channels}
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()[:16]
+
+
+def _rounding(parts: RankParts) -> list[object]:
+    """What still decides the last bits, once the batch does not."""
+    args, device = parts.args, parts.ops.device
+    chip = None if device.type == "cpu" else runtime(device).get_device_name(device)
+    return [parts.ops.name, chip, is_nvidia(device), args.tp_size, args.pp_size, args.ep_size]
 
 
 def _weights(checkpoint: Checkpoint) -> list[str]:
