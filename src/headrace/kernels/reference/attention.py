@@ -19,6 +19,14 @@ def rotate(x: Tensor, rope: Rope, positions: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(x.dtype)
 
 
+def slots_of(tokens: Tokens, paging: Paging) -> tuple[Tensor, Tensor, Tensor]:
+    """Which tokens are not padding, and the page and the slot of each of those."""
+    real = tokens.rows >= 0
+    places = tokens.places[real].long()
+    page_ids = paging.table[tokens.rows[real].long(), places // paging.page_size].long()
+    return real, page_ids, places % paging.page_size
+
+
 def store_kv(
     qkv: Tensor,
     heads: Heads,
@@ -27,7 +35,7 @@ def store_kv(
     tokens: Tokens,
     rope: Rope | None,
     norms: tuple[Norm, Norm] | None,
-    units: Tensor | None = None,
+    units: Tensor | None,
 ) -> Tensor:
     split = [heads.query_heads, heads.kv_heads, heads.kv_heads]
     queries, keys, values = qkv.unflatten(1, (-1, heads.head_dim)).split(split, 1)
@@ -37,15 +45,13 @@ def store_kv(
         queries, keys = (rotate(x, rope, tokens.positions) for x in (queries, keys))
     if not heads.kv_heads:
         return queries.flatten(1)
-    real = tokens.rows >= 0
-    places = tokens.places[real].long()
-    page_ids = paging.table[tokens.rows[real].long(), places // paging.page_size].long()
+    real, page_ids, slots = slots_of(tokens, paging)
     both = torch.stack([keys[real], values[real]], 1)
     if units is not None:
         both = both / units[..., None]
     if pages.itemsize == 1:  # saturate, where a cast would give NaN
         both = both.float().clamp(-torch.finfo(pages.dtype).max, torch.finfo(pages.dtype).max)
-    pages[page_ids, :, :, places % paging.page_size] = both.to(pages.dtype)
+    pages[page_ids, :, :, slots] = both.to(pages.dtype)
     return queries.flatten(1)
 
 
@@ -95,9 +101,8 @@ def attend(
             scores.masked_fill_(~seen[:, None, None, places], -torch.inf)
             mixed = torch.einsum("thgk,khd->thgd", scores.softmax(-1), values)
             if sinks is not None:
-                mixed *= (scores.logsumexp(-1) - sinks.view(heads.kv_heads, -1)).sigmoid()[
-                    ..., None
-                ]
+                kept = (scores.logsumexp(-1) - sinks.view(heads.kv_heads, -1)).sigmoid()
+                mixed *= kept[..., None]
             out[indexes] = mixed.to(out.dtype)
             if lse is not None:
                 lse[indexes] = scores.logsumexp(-1).flatten(1)

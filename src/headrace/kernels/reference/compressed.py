@@ -17,10 +17,8 @@ def _rotate(x: Tensor, latent: Latent, tokens: Tokens) -> Tensor:
 def store(slots: Tensor, latent: Latent, pages: Tensor, paging: Paging, tokens: Tokens) -> None:
     plain, rotated = slots[:, None].split([latent.heads.latent, latent.rotated], 2)
     slots = torch.cat([normalize(plain, latent.norm), _rotate(rotated, latent, tokens)], 2)
-    real = tokens.rows >= 0
-    places = tokens.places[real].long()
-    page_ids = paging.table[tokens.rows[real].long(), places // paging.page_size].long()
-    pages[page_ids, 0, :, places % paging.page_size] = slots[real].to(pages.dtype)
+    real, page_ids, places = attention.slots_of(tokens, paging)
+    pages[page_ids, 0, :, places] = slots[real].to(pages.dtype)
 
 
 def attend(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from headrace.kernels.long_context import Sparsity
 from headrace.kernels.operands import Heads, Paging, Tokens
+from headrace.kernels.reference.attention import slots_of
 
 
 def attend(
@@ -41,11 +42,9 @@ def reorder(
     queries: Tensor, sparsity: Sparsity, keys: Tensor, paging: Paging, tokens: Tokens
 ) -> Tensor:
     """Put the channels of the step's stored keys in order, and return its queries likewise."""
-    order, real = sparsity.order.long(), tokens.rows >= 0
-    places = tokens.places[real].long()
-    page_ids = paging.table[tokens.rows[real].long(), places // paging.page_size].long()
-    slots = page_ids, slice(None), places % paging.page_size
-    keys[slots] = keys[slots].take_along_dim(order[None], 2)
+    order = sparsity.order.long()
+    _, page_ids, slots = slots_of(tokens, paging)
+    keys[page_ids, :, slots] = keys[page_ids, :, slots].take_along_dim(order[None], 2)
     grouped = queries.unflatten(1, (len(order), -1, order.shape[1]))
     return grouped.take_along_dim(order[None, :, None], 3).flatten(1)
 
