@@ -182,6 +182,24 @@ def test_any_gguf_metadata_is_read_or_refused_by_name(gguf_file, data):
     settings_or_refusal(lambda: Header(gguf_file, metadata, header.tensors))
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "words"),
+    [
+        ("rope.dimension_count", -1, "states -1 as llama.rope.dimension_count"),
+        ("attention.head_count_kv", -2, "states -2 as llama.attention.head_count_kv"),
+        ("block_count", float("nan"), "states nan as llama.block_count"),
+        ("rope.freq_base", float("inf"), "states inf as llama.rope.freq_base"),
+        ("attention.key_length", 0, "heads no channel"),
+    ],
+)
+def test_an_impossible_size_in_a_gguf_file_is_named(gguf_file, key, value, words):
+    header = read_header([gguf_file])
+    with pytest.raises(LaunchError, match=words):
+        gguf.model_config(
+            Header(gguf_file, header.metadata | {f"llama.{key}": value}, header.tensors)
+        )
+
+
 @given(st.binary(min_size=1, max_size=64), st.integers(0, 2**16 - 1), st.data())
 def test_a_stored_page_comes_back_only_from_an_untouched_entry(page, group, data):
     identity, name = bytes(range(16)), Name(b"k" * 16, group)

@@ -1,5 +1,6 @@
 """A GGUF file's metadata, as the `config.json` that it was converted from."""
 
+import math
 from typing import Any
 
 from headrace.core.errors import LaunchError
@@ -37,6 +38,7 @@ _OPTIONAL = {
     "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
 }
+_OTHER_SIZES = ("attention.head_count_kv", "attention.sliding_window", "rope.dimension_count")
 _YARN = {
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
@@ -67,11 +69,15 @@ def model_config(header: Header) -> dict[str, Any]:
     if not (embedding := header.tensors.get("token_embd.weight")):
         raise LaunchError(f"{header.path} has no token_embd.weight. Convert the model again.")
 
+    for key in (*_NEEDED, *_OPTIONAL, *_OTHER_SIZES):
+        if not 0 <= (size := header.get(f"{name}.{key}", float) or 0) < math.inf:
+            raise LaunchError(f"{header.path} states {size:g} as {name}.{key}. Convert it again.")
     config = _numbers(header, name, _NEEDED | _OPTIONAL)
     if absent := [key for key, field in _NEEDED.items() if not config.get(field)]:
         raise LaunchError(f"{header.path} does not state {name}.{absent[0]}. Convert it again.")
     spread = config["hidden_size"] // config["num_attention_heads"]
-    head_size = config.setdefault("head_dim", spread)
+    if not (head_size := config.setdefault("head_dim", spread)):
+        raise LaunchError(f"{header.path} leaves its attention heads no channel. Convert it again.")
     config |= {
         "model_type": _MODEL_TYPES[name],
         "dtype": _dtype(header),
