@@ -15,7 +15,7 @@ from headrace.core.messages import Ready
 from headrace.core.options import ServerArgs
 from headrace.text import deadline
 from headrace.text.chat import Chat, ChatTemplate
-from headrace.text.intake import Intake, Job
+from headrace.text.intake import Intake, Job, check_default_params
 from headrace.text.tokenizer import Tokenizer
 from tests.models.driver import edit_config
 from tests.tiny import VOCAB_SIZE
@@ -285,3 +285,16 @@ def test_grammars_can_be_switched_off(door):
 def test_a_models_bad_default_stops_the_launch(door, generation):
     with pytest.raises(LaunchError, match=f"generation_config.json .* {min(generation)}"):
         Tokenizer(door().reference, {}, generation)
+
+
+@pytest.mark.parametrize(
+    "generation",
+    [{"temperature": float("nan")}, {"top_p": 1.5}, {"repetition_penalty": 0}],
+    ids=str,
+)
+def test_a_default_out_of_range_stops_the_launch_unless_it_is_unused(door, generation):
+    tokenizer, [name] = Tokenizer(door().reference, {}, generation), generation
+    with pytest.raises(LaunchError, match=f"generation_config.json: {name}"):
+        check_default_params(ServerArgs("model"), tokenizer)
+    check_default_params(ServerArgs("model", sampling_defaults="openai"), tokenizer)
+    check_default_params(ServerArgs("model", preferred_sampling_params={name: 1}), tokenizer)

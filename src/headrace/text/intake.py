@@ -89,11 +89,19 @@ class Order(Struct, frozen=True, kw_only=True):
     grammar_field: str | None = None  # to blame if the grammar does not compile
 
 
-def check_preferred_params(args: ServerArgs) -> None:
+def check_default_params(args: ServerArgs, tokenizer: Tokenizer) -> None:
+    """At launch, or each request that leaves a field out would be blamed for its default."""
+    preferred = args.preferred_sampling_params or {}
     try:
-        SamplingParams.merge(args.preferred_sampling_params or {})
+        SamplingParams.merge(preferred)
     except RequestError as error:
         raise LaunchError(f"--preferred-sampling-params: {error}") from None
+    try:
+        SamplingParams.merge(tokenizer.chat_defaults(args), preferred)
+    except RequestError as error:
+        raise LaunchError(
+            f"generation_config.json: {error}. Correct it, or give --sampling-defaults openai"
+        ) from None
 
 
 class Intake:

@@ -50,7 +50,7 @@ from headrace.engine.reports.request_log import RequestLog
 from headrace.engine.reports.status import StatusLine, model_name
 from headrace.text.chat import ChatTemplate
 from headrace.text.conversation import Conversations
-from headrace.text.intake import Intake, Job, Order, check_preferred_params
+from headrace.text.intake import Intake, Job, Order, check_default_params
 from headrace.text.output import Output
 from headrace.text.params import check_grammar_size, convert
 from headrace.text.pooling import PoolingJob
@@ -74,9 +74,9 @@ class Client:
         self, args: ServerArgs, link: Link | SpareLink, peers: Peers | None = None
     ) -> None:
         """Load the text side, while the engine process behind `link` loads the model."""
-        check_preferred_params(args)
         self.args = args
         self.tokenizer = Tokenizer.load(args)
+        check_default_params(args, self.tokenizer)
         self.template = ChatTemplate(self.tokenizer, args)
         self.attachments = Attachments(args, self.tokenizer.config)
         self.load = Load()
