@@ -65,4 +65,5 @@ if __name__ == "__main__":
     parser.add_argument("--max-new-tokens", type=int, default=256)
     flags = parser.parse_args()
     measured = {name: accept_length(flags, name) for name in DRAFTS}
-    sys.exit(measured["default tree"] < GOAL)
+    if measured["default tree"] < GOAL:
+        sys.exit(f"Missed the goal of {GOAL} tokens a step with the default tree.")

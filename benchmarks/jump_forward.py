@@ -58,7 +58,8 @@ def main():
     on_s, off_s = map(statistics.median, zip(*rounds, strict=True))
     ratio = statistics.median(off / on for on, off in rounds)
     print(f"on {on_s:.3f} s, off {off_s:.3f} s: {ratio:.2f} times sooner")
-    sys.exit(ratio < 2)
+    if ratio < 2:
+        sys.exit("Missed the goal of twice as soon.")
 
 
 if __name__ == "__main__":

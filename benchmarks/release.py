@@ -90,7 +90,8 @@ def main():
     figures |= {"freed_mib": freed >> 20, "freed_share": round(freed / (weights + pages), 4)}
     figures |= {"same_output": same, "release_s": release_s, "resume_s": resume_s}
     print(json.dumps(figures | {"reload_s": reload_s}))
-    sys.exit(0 if same and freed > GOAL * (weights + pages) else 1)
+    if not same or freed <= GOAL * (weights + pages):
+        sys.exit(f"Missed the goal: the same output, and over {GOAL:.0%} of the memory freed.")
 
 
 if __name__ == "__main__":

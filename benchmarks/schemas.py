@@ -121,7 +121,8 @@ def main():
     tokens = sum(reply["meta_info"]["completion_tokens"] for reply in replies)
     print(f"{finished} of {args.count} finished and {valid} of those are valid")
     print(f"{tokens} tokens in {seconds:.0f} s")
-    sys.exit(valid < finished or finished < 0.9 * args.count)
+    if valid < finished or finished < 0.9 * args.count:
+        sys.exit("Missed the goal: that 90% finish, and that all of those are valid.")
 
 
 if __name__ == "__main__":
