@@ -52,6 +52,8 @@ def abort_when(engine, state):
     requests = jobs(engine)
     if state == "without a slot":
         engine.run(jobs(engine)[-1:])  # so that it does not wait for its grammar instead
+    if state == "reading its prompt":  # what is left of a cached one is read within one step
+        assert engine.scheduler.flush_cache()
     answers, victim = {job.key: Answer() for job in requests}, requests[-1]
     for job in requests:
         engine.scheduler.add(job)

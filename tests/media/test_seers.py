@@ -31,7 +31,6 @@ from tests.media.tiny_media import (
 )
 from tests.models.driver import edit_tensors
 from tests.ranks.teams import DPA, PP, TP, placed
-from tests.tiny import VOCAB_SIZE
 
 OPENING = {
     "type": "text",
@@ -134,7 +133,8 @@ def test_drafters_that_cannot_see_change_no_answer(tmp_path, family, algorithm):
     reference = tiny_seer(draft := (folder := tmp_path / "model"), family)
     if algorithm == "EAGLE3":
         taps = {"eagle_aux_hidden_state_layer_ids": [0, 1, 1]}
-        draft = save_head(tmp_path, head_tensors(algorithm, VOCAB_SIZE), VOCAB_SIZE, **taps)
+        vocab_size = reference[0].config.get_text_config().vocab_size
+        draft = save_head(tmp_path, head_tensors(algorithm, vocab_size), vocab_size, **taps)
     options = speculating(algorithm, draft, (3, 2, 5)) | {"chunked_prefill_size": 40, "depth": 2}
     answers = check_conversations(folder, family, *reference, 16, **options)
     assert all(answer.finish.drafted_tokens for answer in answers)
