@@ -32,6 +32,16 @@ def test_decoding_rows_leave_prompts_a_share():
     assert engine.runner.plans[-1].counts.tolist() == [1] * 10 + [2]
 
 
+def test_steps_are_full_while_no_running_request_is_streamed():
+    engine = Harness(make_capacity(pages=200, step_tokens=64, mixed_step_tokens=16))
+    engine.add(make_request(0, [0], new=40, streamed=False), make_request(1, [1], new=3))
+    engine.step()
+    engine.run(make_request(2, [2] * 200, new=1, streamed=False))
+    sizes = [int(plan.counts.sum()) for plan in engine.runner.plans[1:]]
+    assert sizes[:2] == [16, 16] and 64 in sizes
+    engine.assert_as_if_alone()
+
+
 def test_prompts_beside_decoding_rows_are_spread_unless_many_wait():
     def steps(*lengths):
         engine = Harness(make_capacity(pages=400, mixed_step_tokens=48, light_step_tokens=16))

@@ -50,7 +50,7 @@ class Capacity:
     context_tokens: int
     vocab_size: int
     step_tokens: int  # the most tokens in one step
-    mixed_step_tokens: int  # the same while any row decodes: bounds the gap between its tokens
+    mixed_step_tokens: int  # the same beside a streamed row: bounds the gap between its tokens
     light_step_tokens: int = 0  # so few that reading the weights hides them; 0 never aims for that
     max_width: int = 1  # the most tokens that one step gives a decoding row
     max_nodes: int = 0  # the most positions sampled in one step, if that is more than `rows`

@@ -111,7 +111,7 @@ class ServerArgs:
     )
     max_prefill_tokens: Count | None = option(None, MEMORY, "most prompt tokens in one step")
     mixed_step_tokens: Count | None = option(
-        None, MEMORY, "most tokens in a step while other requests are decoding"
+        None, MEMORY, "most tokens in a step while other requests are streaming"
     )
     page_size: Count = option(16, MEMORY, "tokens in one KV page")
     schedule_policy: Literal["fcfs", "lpm", "lof", "dfs-weight", "random"] = option(

@@ -104,5 +104,6 @@ class Request(Struct, frozen=True, kw_only=True, eq=False):
     handoff: Handoff | None = None
     adapter: str | None = None  # the identity of a loaded LoRA adapter, which the salt covers
     wants_routes: bool = False  # the experts that each of its tokens is sent to
+    streamed: bool = True  # someone reads each token as it comes, and would notice a gap
     priority: int = 0  # larger goes first
     salt: bytes = b""  # requests share cached pages only under the same salt

@@ -182,8 +182,10 @@ class Planner:
 
         Decoding leaves the arithmetic units idle, so a small backlog is spread over several steps.
         """
-        capacity = self._capacity
-        most = max(capacity.mixed_step_tokens - nodes, self._prompt_share)
+        capacity, rows = self._capacity, self._rows
+        watched = (rows.streamed & rows.live).any()
+        limit = capacity.mixed_step_tokens if watched else capacity.step_tokens
+        most = max(limit - nodes, self._prompt_share)
         if not (tile := capacity.light_step_tokens // 2):
             return most
         wanted = max(self._backlog(most * _SPREAD_STEPS) // _SPREAD_STEPS, tile // 2)

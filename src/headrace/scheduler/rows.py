@@ -29,6 +29,7 @@ class Rows:
         self.limit = column()  # the most that `known` may reach
         self.prompt = column()  # the length of the request's own prompt
         self.can_stop = np.zeros(count, np.bool_)
+        self.streamed = np.zeros(count, np.bool_)
         self.borrowed = column()  # leading pages that other rows held when it arrived
         self.bound = column()  # the most tokens computed once the steps in flight are done
         self.covered = column()  # the most that `bound` may reach without another page
@@ -50,6 +51,7 @@ class Rows:
         self.limit[row] = ticket.limit
         self.prompt[row] = len(ticket.request.tokens)
         self.can_stop[row] = bool(ticket.stops)
+        self.streamed[row] = ticket.request.streamed
         self.borrowed[row] = borrowed
         self.bound[row] = computed
         self.covered[row] = self.sampled_steps[row] = self.drafted[row] = 0

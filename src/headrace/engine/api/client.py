@@ -272,7 +272,8 @@ class Client:
         if taken := next((name for name in names if name in self._live_rids), None):
             raise RequestError(f"rid {taken!r} is already running", field="rid")
         # Nothing may fail from here on, or the engine would answer a request that nobody knows.
-        self._send(Submit([self._loans.reduce(order.request) for order in orders]))
+        requests = [structs.replace(order.request, streamed=streamed) for order in orders]
+        self._send(Submit([self._loans.reduce(request) for request in requests]))
         self._live_rids.update(names)
         for sequence in generation.sequences:
             sequence.weight_version = self.weights.version
