@@ -7,7 +7,8 @@ with `-- --load-format dummy`. After each round the server rests, and a JSON lin
 The exit status is 1 after a 5xx or another wrong status, a traceback in the log, a page that
 is still held at rest, a changed answer to a fixed prompt, or growth of memory or open files.
 
-A GPU's memory is the driver's figure for the whole card, so nothing else may use the card.
+A GPU's memory is the driver's figure for the server's processes. Inside a container that hides
+their ids it is that of the whole card, which nothing else may then use.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import asyncio
 import json
 import random
 import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -71,14 +73,22 @@ def own_mib(process):
     return sum(map(int, re.findall(r"(?:RssAnon|RssShmem|VmSwap):\s+(\d+) kB", status))) >> 10
 
 
+def device_mib(pids):
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader"]
+    listed = re.findall(r"(\d+), (\d+) MiB", subprocess.check_output(query, text=True))
+    if own := sum(int(mib) for pid, mib in listed if int(pid) in pids):
+        return own
+    free, total = torch.cuda.mem_get_info()
+    return (total - free) >> 20
+
+
 def usage(server, device):
     processes = [server, *server.children(recursive=True)]
     each_mib = [*map(own_mib, processes)]
     figures = {"host_mib": sum(each_mib), "process_mib": each_mib}
     figures["open_files"] = sum(process.num_fds() for process in processes)
     if device == "cuda":
-        free, total = torch.cuda.mem_get_info()
-        figures["device_mib"] = (total - free) >> 20
+        figures["device_mib"] = device_mib({process.pid for process in processes})
     return figures
 
 
