@@ -21,7 +21,7 @@ import torch
 from replayed import replay_us
 from shapes import COMMON, SHAPES
 
-from headrace.kernels.gpu import GpuOps, products
+from headrace.kernels.gpu import GpuOps, hopper, products
 from headrace.kernels.gpu.experts import tiling
 from headrace.kernels.gpu.experts.tiling import Plan, Tiles
 from headrace.kernels.reference import Ops
@@ -239,6 +239,7 @@ def main():
     parser.add_argument("--all", action="store_true", help="print every candidate's time")
     parser.add_argument("--workers", type=int, default=min(os.cpu_count(), 12), help="to compile")
     args = parser.parse_args()
+    hopper.usable = lambda *_: False  # its kernels would be taken in place of these tiles
     config = parse_config(COMMON | SHAPES[args.shape], {})
     if config.routing() is None:
         parser.error(f"{args.shape} has no experts")

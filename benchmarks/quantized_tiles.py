@@ -24,7 +24,7 @@ from replayed import replay_us
 from shapes import SHAPES
 
 from headrace.kernels.coding import Coding
-from headrace.kernels.gpu import GpuOps
+from headrace.kernels.gpu import GpuOps, hopper
 from headrace.kernels.gpu.products import Tiles
 from headrace.kernels.gpu.quantized import tiling
 from headrace.kernels.gpu.quantized.tiling import Plan
@@ -120,6 +120,7 @@ def main():
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 64, 2048])
     parser.add_argument("--seconds", type=float, default=25)
     args = parser.parse_args()
+    hopper.usable = lambda *_: False  # its kernels would be taken in place of these tiles
     cases = list(product(args.codings, args.tokens))
     jobs = [
         (args.shape, c, t, plan) for c, t in cases for plan in (None, *candidates(t, CODINGS[c]))

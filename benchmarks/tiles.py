@@ -19,7 +19,7 @@ import triton
 from replayed import replay_us
 from shapes import SHAPES
 
-from headrace.kernels.gpu import GpuOps, tiling
+from headrace.kernels.gpu import GpuOps, hopper, tiling
 from headrace.kernels.gpu.products import Tiles
 from headrace.kernels.operands import Heads, Layout, Norm, Paging, Rope, Tokens
 
@@ -145,6 +145,7 @@ def main():
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 32, 64, 128, 256, 2048])
     parser.add_argument("--compile", type=lambda text: tuple(map(int, text.split("/"))))
     args = parser.parse_args()
+    hopper.usable = lambda *_: False  # its kernels would be taken in place of these tiles
     stack = Stack(SHAPES[args.shape], layers=args.compile and 1)
     for tokens in args.tokens:
         stack.prepare(tokens)

@@ -27,7 +27,7 @@ def both_ops(dtype, deterministic=False, as_hopper=False):
     torch.manual_seed(0)
     ops = GpuOps(DEVICE, dtype, deterministic)
     if as_hopper and os.environ.get("TRITON_INTERPRET") == "1":
-        ops._chip = replace(ops._chip, hopper=True)
+        ops.dense._chip = replace(ops._chip, hopper=True)
     return ops, Ops(DEVICE, torch.float32)
 
 

@@ -140,6 +140,31 @@ def test_tokens_that_see_ahead(heads):
     check(heads, AHEAD)
 
 
+@needs_gpu
+@pytest.mark.parametrize(
+    ("heads", "dtype", "page_size"),
+    [
+        (Heads(32, 4, 128), torch.bfloat16, 16),
+        (Heads(15, 5, 64), torch.float16, 64),
+        (Heads(40, 40, 128), torch.bfloat16, 16),
+    ],
+    ids=str,
+)
+def test_a_lone_token_sees_its_own_key_and_its_ancestors(heads, dtype, page_size):
+    ops, twin = both_ops(dtype)
+    for computed, node in (0, 0), (15, 0), (128, 0), (125, 11), (777, 0), (20_001, 5):
+        rows = [Row(computed, node + 1)]
+        pages, table = random_pages(ops, heads, rows, page_size, ())
+        tokens = Tokens(*(column[node:] for column in vars(gather(ops, rows, 0)[1]).values()))
+        layout = Layout(*np.array([[0], [1], [computed + node + 1]], np.int32), 1)
+        work = torch.from_numpy(ops.divide_attention(heads, layout)).to(DEVICE)
+        place = heads, pages, Paging(table, page_size, work), tokens
+        qkv = randn(1, (heads.query_heads + 2 * heads.kv_heads) * heads.head_dim, dtype=dtype)
+        queries = ops.store_kv(qkv, *place)
+        actual = ops.attend(queries, *place, 0.1)
+        assert_near(actual, twin.attend(queries.float(), *place, 0.1), dtype)
+
+
 @pytest.mark.parametrize("window", [None, 400])
 def test_a_long_row_is_split(window):
     check(Heads(4, 1, 64, window), [Row(900, 2)])

@@ -2,6 +2,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from headrace.kernels.operands import Norm
 from tests.kernels.gpu_cases import (
@@ -25,9 +27,9 @@ FORMS = {
 }
 
 
-def random_norm(channels, dtype, kind="rms"):
+def random_norm(channels, dtype, kind="rms", offset=1.0):
     bias = randn(channels, dtype=dtype) if kind == "layer" else None
-    return Norm(randn(channels, dtype=dtype), 1e-5, bias, kind == "layer", offset=1.0)
+    return Norm(randn(channels, dtype=dtype), 1e-5, bias, kind == "layer", offset=offset)
 
 
 def matrices(ops, twin, outputs, inputs, gated=False):
@@ -43,10 +45,8 @@ def check_linear(ops, twin, tokens, outputs, inputs, form):
     ours, theirs = matrices(ops, twin, outputs * (1 + gated), inputs, gated)
     x, residual = randn(tokens, inputs, dtype=dtype), randn(tokens, outputs, dtype=dtype)
     bias = randn(ours.outputs, dtype=dtype) if form.get("bias") else None
-    common = {
-        "norm": random_norm(inputs, dtype, form["norm"]) if "norm" in form else None,
-        "activation": form.get("activation"),
-    }
+    norm = "norm" in form and random_norm(inputs, dtype, form["norm"], form.get("offset", 1.0))
+    common = {"norm": norm or None, "activation": form.get("activation")}
     expected = twin.linear(
         x.float(),
         theirs,
@@ -93,10 +93,47 @@ def test_gated_products_of_many_tokens(width, dtype, monkeypatch):
 
 
 @needs_gpu
-@pytest.mark.parametrize("tokens", [1, 4, 16, 24, 64, 128, 256, 1000])
+@pytest.mark.parametrize(
+    ("shape", "tokens", "form", "dtype"),
+    [
+        ((1, 32, 4, 1), 3, "normed", torch.bfloat16),
+        ((1, 96, 2, 2), 77, "normed", torch.bfloat16),
+        ((2, 128, 1, 2), 251, "residual", torch.float16),
+        ((2, 64, 2, 1), 100, "residual", torch.bfloat16),
+        ((3, 224, 1, 1), 190, "gated", torch.bfloat16),
+        ((1, 64, 1, 2), 61, "gated", torch.float16),
+    ],
+    ids=str,
+)
+def test_streamed_products_on_hopper(shape, tokens, form, dtype, monkeypatch):
+    from headrace.kernels.gpu.hopper import streamed
+
+    asked = []
+    monkeypatch.setattr(
+        streamed, "choose_shape", lambda *size: asked.append(size) or streamed.Shape(*shape)
+    )
+    for outputs, inputs in (72, 320), (1000, 2112), (20_000, 448):
+        check_linear(*both_ops(dtype), tokens, outputs, inputs, FORMS[form] | {"offset": 0.0})
+    assert len(asked) == 3
+
+
+@given(st.integers(1, 384), st.integers(1, 8000), st.integers(1, 500), st.integers(8, 144))
+def test_every_product_has_a_streamed_shape_that_covers_it(tokens, rows, panels, programs):
+    from headrace.kernels.gpu.hopper import streamed
+
+    for gated, *adapters in (False,), (True,), (False, 8, 48):
+        size = streamed.Size(tokens, 16 * rows, 128 * panels, gated, *adapters)
+        shape = streamed.choose_shape(programs, size)
+        tiles = -(-tokens // (64 * shape.groups)) * size.columns(shape.width)
+        assert shape.width <= 224 and shape.width % (16 << gated) == 0
+        assert shape.splits == 1 or (2 * tiles <= programs and panels > shape.depth)
+
+
+@needs_gpu
+@pytest.mark.parametrize("tokens", [1, 4, 24, 64, 128, 136, 208, 256, 320, 1000])
 def test_linear_at_a_real_size(tokens):
     ops, twin = both_ops(HALF)
-    check_linear(ops, twin, tokens, 3072, 1024, FORMS["gated"])
+    check_linear(ops, twin, tokens, 3072, 1024, FORMS["gated"] | {"offset": tokens // 8 % 2})
     check_linear(ops, twin, tokens, 1024, 3072, {"add": True})
 
 

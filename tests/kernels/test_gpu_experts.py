@@ -89,6 +89,21 @@ def test_the_usual_plans_match_the_twin(form, tokens):
 
 
 @needs_gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("tokens", [9, 301, 3001])
+def test_grouped_products_on_hopper(tokens, dtype, monkeypatch):
+    monkeypatch.setattr(tiling, "takes_hopper", lambda _: True)
+    sizes = {"hidden_size": 768, "inner_size": 384}
+    (ours, _), (theirs, _) = (random_experts(o, "grouped", dtype, **sizes) for o in both_ops(dtype))
+    x = randn(tokens, 768, dtype=dtype)
+    routes = ours.ops.route(x, ours.router)
+    routes.experts[1::7, 0] = -1
+    routes.experts[routes.experts == 5] = -1
+    expected = theirs.ops.run_experts(x.float(), routes, theirs.weights, x.float())
+    assert_near(ours.ops.run_experts(x, routes, ours.weights, x.clone()), expected, dtype)
+
+
+@needs_gpu
 def test_a_deterministic_token_does_not_depend_on_its_step():
     ops, _ = both_ops(HALF, deterministic=True)
     layer, norm = random_experts(ops, "corrected", HALF, hidden_size=1024, inner_size=384)

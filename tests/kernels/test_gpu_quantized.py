@@ -82,6 +82,23 @@ def test_one_token_times_nibbles(coding, dtype, fused):
         assert_near(*both_products(*both_ops(dtype), coding, 1, outputs, inputs, fused), dtype)
 
 
+@needs_gpu
+@pytest.mark.parametrize(
+    ("coding", "dtype", "tokens"),
+    [
+        (INT4, torch.bfloat16, 3),
+        (INT4, torch.bfloat16, 130),
+        (Coding("int4"), torch.float16, 17),
+        (Coding("int4", 256), torch.float16, 64),
+    ],
+)
+@pytest.mark.parametrize("fused", [False, True])
+def test_several_tokens_times_nibbles(coding, dtype, tokens, fused):
+    for outputs, inputs in (24, 256), (9000, 4096), (2200, 9472):
+        products = both_products(*both_ops(dtype), coding, tokens, outputs, inputs, fused)
+        assert_near(*products, dtype)
+
+
 @each_coding
 @pytest.mark.parametrize("fused", [False, True])
 def test_streamed_products_match_the_twin(coding, fused, monkeypatch):
@@ -195,7 +212,7 @@ def test_the_chosen_tiles_match_the_twin_at_full_size(coding, tokens):
 
 @needs_gpu
 @pytest.mark.parametrize("coding", [FP8, FP8_BLOCKS, INT8], ids=str)
-@pytest.mark.parametrize("tokens", [17, 64, 128, 300, 2048])
+@pytest.mark.parametrize("tokens", [2, 17, 64, 128, 300, 2048])
 def test_rounding_at_full_size_costs_no_more_than_its_inputs_lose(coding, tokens):
     actual, expected = both_products(*rounding_ops(coding), coding, tokens, 14336, 4096, fused=True)
     assert (actual - expected).norm() < 0.05 * expected.norm()

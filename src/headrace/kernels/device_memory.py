@@ -14,19 +14,14 @@ import torch
 from cuda.bindings import driver
 from numpy.typing import NDArray
 
+from headrace.kernels.driver_calls import checked
+
 _HANDLE_BYTES = 64
 _SEAL_BYTES = 512  # which keeps what follows aligned
 
 
-def _checked(outcome: tuple[Any, ...]) -> Any:
-    status, *values = outcome
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise OSError(f"the GPU's driver answered {status.name}")
-    return values[0] if values else None
-
-
 def pin(array: NDArray[Any]) -> None:
-    _checked(driver.cuMemHostRegister(array.ctypes.data, array.nbytes, 0))
+    checked(driver.cuMemHostRegister(array.ctypes.data, array.nbytes, 0))
 
 
 def unpin(array: NDArray[Any]) -> None:
@@ -44,14 +39,14 @@ def copy_rows(
 ) -> None:
     """Queue a copy between any two memories. torch would pack a host's rows on the CPU first."""
     if rows == 1 or target_pitch == source_pitch == width:
-        _checked(driver.cuMemcpyAsync(target, source, rows * width, driver.CUstream(stream)))
+        checked(driver.cuMemcpyAsync(target, source, rows * width, driver.CUstream(stream)))
         return
     copy = driver.CUDA_MEMCPY2D()
     copy.srcMemoryType = copy.dstMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_UNIFIED
     copy.dstDevice, copy.dstPitch = target, target_pitch
     copy.srcDevice, copy.srcPitch = source, source_pitch
     copy.Height, copy.WidthInBytes = rows, width
-    _checked(driver.cuMemcpy2DAsync(copy, driver.CUstream(stream)))
+    checked(driver.cuMemcpy2DAsync(copy, driver.CUstream(stream)))
 
 
 class Courier:
@@ -59,16 +54,16 @@ class Courier:
 
     def __init__(self, device: torch.device) -> None:
         torch.cuda.synchronize(device)  # which gives this thread the device's context
-        self._context = _checked(driver.cuCtxGetCurrent())
+        self._context = checked(driver.cuCtxGetCurrent())
         self._stream = torch.cuda.Stream(device, priority=-1)
 
     def call(self, function: Any, *arguments: Any) -> Any:
-        _checked(driver.cuCtxSetCurrent(self._context))
-        return _checked(function(*arguments))
+        checked(driver.cuCtxSetCurrent(self._context))
+        return checked(function(*arguments))
 
     def copy(self, copies: Iterable[Sequence[int]]) -> None:
         """Each is as for `copy_rows`. None is under way afterwards, even if one failed."""
-        _checked(driver.cuCtxSetCurrent(self._context))
+        checked(driver.cuCtxSetCurrent(self._context))
         try:
             for copy in copies:
                 copy_rows(self._stream.cuda_stream, *copy)

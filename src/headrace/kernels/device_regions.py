@@ -1,17 +1,11 @@
 """Reserved addresses on an NVIDIA GPU, behind which memory is mapped and unmapped."""
 
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from cuda.bindings import driver
 
-
-def _checked(outcome: tuple[Any, ...]) -> Any:
-    status, *values = outcome
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"the GPU's driver answered {status.name}")
-    return values[0] if values else None
+from headrace.kernels.driver_calls import checked
 
 
 class DeviceRegion:
@@ -27,9 +21,9 @@ class DeviceRegion:
         for place in (kind.location, access.location):
             place.type, place.id = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, index
         least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        unit = _checked(driver.cuMemGetAllocationGranularity(kind, least))
+        unit = checked(driver.cuMemGetAllocationGranularity(kind, least))
         self._size = size + -size % unit
-        self._address = _checked(driver.cuMemAddressReserve(self._size, 0, 0, 0))
+        self._address = checked(driver.cuMemAddressReserve(self._size, 0, 0, 0))
         self._mapped = False
         self._attach()
         # torch asks the driver whose the address is, so it must be mapped by now.
@@ -42,7 +36,7 @@ class DeviceRegion:
 
     def unmap(self) -> None:
         if self._mapped:
-            _checked(driver.cuMemUnmap(self._address, self._size))
+            checked(driver.cuMemUnmap(self._address, self._size))
             self._mapped = False
 
     def map(self) -> None:
@@ -51,10 +45,10 @@ class DeviceRegion:
             self.cells.zero_()
 
     def _attach(self) -> None:
-        handle = _checked(driver.cuMemCreate(self._size, self._kind, 0))
+        handle = checked(driver.cuMemCreate(self._size, self._kind, 0))
         try:
-            _checked(driver.cuMemMap(self._address, self._size, 0, handle, 0))
+            checked(driver.cuMemMap(self._address, self._size, 0, handle, 0))
         finally:
-            _checked(driver.cuMemRelease(handle))  # the mapping alone now keeps the memory
+            checked(driver.cuMemRelease(handle))  # the mapping alone now keeps the memory
         self._mapped = True
-        _checked(driver.cuMemSetAccess(self._address, self._size, [self._access], 1))
+        checked(driver.cuMemSetAccess(self._address, self._size, [self._access], 1))

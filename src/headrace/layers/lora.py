@@ -155,10 +155,7 @@ class Adapted:
     ) -> Tensor:
         """As `Ops.linear`, with an activation or `add_to` but not both."""
         ops, tiles = self._slots.ops, self._slots.tiles(len(x))
-        if norm is not None:
-            x = ops.normalize(x, norm)
-        narrow = ops.shrink(x, self._bank, tiles)
-        y = ops.linear(x, matrix, bias=bias, add_to=add_to)
+        y, narrow = ops.linear_and_shrink(x, matrix, self._bank, tiles, norm, bias, add_to)
         return ops.expand(narrow, self._bank, tiles, y, activation)
 
     def _matrices(self, storage: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from headrace.kernels.gpu.hopper.nvrtc import checked
+from headrace.kernels.driver_calls import checked
 from headrace.kernels.gpu.ops import GpuOps
 
 _GRANULE = 8  # multiprocessors; the driver rounds a share up to such a multiple

@@ -3,7 +3,8 @@
 A tile's tokens share an adapter, so a decoding step reads each adapter about once. The tiles and
 the adapters are constant for the step, so both kernels fetch weights before their turn comes.
 The first leaves its sums over stretches of the inputs apart, and the second adds them up: that
-needs no atomics and no third launch.
+needs no atomics and no third launch. Where the base's product has done the first, for every token
+and every slot, the second picks each token's own.
 """
 
 from dataclasses import dataclass
@@ -118,6 +119,7 @@ def _add_product(y, shares, w):
 @triton.jit
 def _expand(
     narrow, expanders, bounds, slots, members, y, out, y_stride, out_stride, slot_stride,
+    narrow_stride, PITCH: tl.constexpr,
     OUTPUTS: tl.constexpr, RANK: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr,
     ALIGNED: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     HEIGHT: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK_RANKS: tl.constexpr,
@@ -146,8 +148,12 @@ def _expand(
 
         # Every load comes before the first sum, whose barriers would make them wait in turn.
         splits = tl.arange(0, BLOCK_SPLITS)[:, None, None]
-        places = (tile * SPLITS + splits) * HEIGHT + tl.arange(0, HEIGHT)[None, :, None]
-        sums = narrow + places.to(tl.int64) * WIDTH + (part * RANK + ranks)[None, None, :]
+        if PITCH is None:
+            places = (tile * SPLITS + splits) * HEIGHT + tl.arange(0, HEIGHT)[None, :, None]
+            starts = places.to(tl.int64) * WIDTH
+        else:
+            starts = own[None, :, None] * narrow_stride + slot * PITCH
+        sums = narrow + starts + (part * RANK + ranks)[None, None, :]
         live = ((own >= 0) & (slot >= 0))[None, :, None] & (splits < SPLITS)
         inside = (own >= 0)[:, None] & (columns < end)[None, :]
         tokens = own.to(tl.int64)[:, None]
@@ -180,13 +186,14 @@ def expand(
     activation: Activation | None,
     blocks: Blocks,
 ) -> Tensor:
-    count, splits, height, width = narrow.shape
+    count, height, width = len(tiles.slots), blocks.tokens, narrow.shape[-1]
+    splits, pitch = (1, narrow.stride(1)) if narrow.dim() == 3 else (narrow.shape[1], None)
     out = y.new_empty(len(y), y.shape[1] // 2) if bank.gated else y
     block_out = blocks.outputs // (1 + bank.gated)
     widest = max(end - begin for begin, end in pairwise(bank.bounds))
     _expand[triton.cdiv(widest, block_out), count, 1 if bank.gated else bank.parts](
         narrow, bank.expanders, bank.device_bounds, tiles.slots, tiles.members, y, out,
-        y.stride(0), out.stride(0), bank.expanders.stride(0),
+        y.stride(0), out.stride(0), bank.expanders.stride(0), narrow.stride(0), pitch,
         y.shape[1], bank.rank, width, splits, gcd(16, *bank.bounds), activation, bank.gated,
         height, triton.next_power_of_2(splits), min(bank.rank, 32), block_out,
         num_warps=blocks.warps, num_stages=1, **chip.launch,

@@ -19,13 +19,11 @@ from headrace.kernels.gpu import (
     drafting,
     dual_chunks,
     head_gains,
-    hopper,
     low_rank,
     pointwise,
-    products,
     rows,
-    tiling,
 )
+from headrace.kernels.gpu.dense import GpuDense
 from headrace.kernels.gpu.experts import GpuExperts
 from headrace.kernels.gpu.graphs import Graphs, TwinGraphs
 from headrace.kernels.gpu.latent import LatentAttention
@@ -89,8 +87,8 @@ class GpuOps(Ops):
         self._chip = chip or Chip.of(device)
         self._graphs: Graphs | TwinGraphs | None = Graphs(device) if graph_type(device) else None
         self._sampling = GpuSampling(device)
-        self._has_hopper = hopper.usable(self._chip, dtype)
         self._arrivals = self.zeros((_SPLIT_TILES,), torch.int32)
+        self.dense = GpuDense(self._chip, dtype, deterministic, self._arrivals)
         self._experts = GpuExperts(self._chip, deterministic, self._arrivals)
         self.quantized = GpuQuantized(self._chip, device, deterministic, self._arrivals)
         self._attentions: dict[Heads, PagedAttention] = {}
@@ -156,20 +154,9 @@ class GpuOps(Ops):
     def _product(self, x: Tensor, matrix: Matrix, norm: Norm | None, end: Epilogue) -> None:
         if isinstance(matrix, QuantizedMatrix):
             self.quantized.product(x, matrix, norm, end)
-            return
-        assert isinstance(matrix, DenseMatrix)
-        vector = len(x) == 1 and not self.deterministic
-        if norm is not None and (not vector or norm.centered or norm.bias is not None):
-            x, norm = self.normalize(x, norm), None
-        choose = tiling.exact_tiles if self.deterministic else tiling.fast_tiles
-        if vector:
-            products.matvec(self._chip, x, matrix, norm, end, tiling.vector_tiles(matrix))
-        elif tiles := choose(self._chip, len(x), matrix):
-            products.matmul(self._chip, x, matrix, end, tiles, self._arrivals)
-        elif self._has_hopper and (width := hopper.gated.choose_width(self._chip, x, matrix, end)):
-            hopper.gated.multiply(self._chip, x, matrix.weight, end.out, width)
         else:
-            products.library_matmul(self._chip, x, matrix, end)
+            assert isinstance(matrix, DenseMatrix)
+            self.dense.product(x, matrix, norm, end)
 
     def copy_rows(self, x: Tensor, out: Tensor, indexes: Tensor | None = None) -> None:
         pointwise.copy_rows(self._chip, x, out, indexes)
@@ -180,6 +167,24 @@ class GpuOps(Ops):
     def shrink(self, x: Tensor, bank: LowRank, tiles: AdapterTiles) -> Tensor:
         blocks = low_rank.choose_blocks(len(x), self.deterministic)
         return low_rank.shrink(self._chip, x, bank, tiles, blocks)
+
+    def linear_and_shrink(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        bank: LowRank,
+        tiles: AdapterTiles,
+        norm: Norm | None,
+        bias: Tensor | None,
+        add_to: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        if isinstance(matrix, DenseMatrix):
+            out = x.new_empty(len(x), matrix.outputs) if add_to is None else add_to
+            end = Epilogue(out, bias, add=add_to is not None)
+            narrow = self.dense.product_with_shrinkers(x, matrix, norm, end, bank.shrinkers)
+            if narrow is not None:
+                return out, narrow
+        return super().linear_and_shrink(x, matrix, bank, tiles, norm, bias, add_to)
 
     def expand(
         self,

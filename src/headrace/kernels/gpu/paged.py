@@ -47,6 +47,7 @@ class PagedAttention:
             exact=exact,
         )
         self.hopper = None if exact else hopper.load_attention(chip, dtype, heads)
+        self.lone = self.hopper and hopper.LoneAttention(chip, device, heads)
         self._chip = chip
         self._heads = heads
         counters = self.divider.part_limit(2**30) * heads.kv_heads
@@ -71,13 +72,14 @@ class PagedAttention:
         problem = Problem(
             queries, heads, pages, paging, tokens, scale, softcap, out, lse, parts, part_lse, units
         )
-        beside = False
-        if divider.has_wide(count) and self.hopper is not None and self.hopper.handles(problem):
-            self.hopper(problem)
-            beside = True
+        tuned = self.hopper if self.hopper and self.hopper.handles(problem) else None
+        if tuned and self.lone and self.lone.handles(problem):
+            self.lone(problem)
         elif divider.has_wide(count):
-            self._attend_wide(problem)
-        self._attend_narrow(problem, beside)
+            (tuned or self._attend_wide)(problem)
+            self._attend_narrow(problem, beside=tuned is not None)
+        else:
+            self._attend_narrow(problem, beside=False)
         return out
 
     def _attend_narrow(self, problem: Problem, beside: bool) -> None:

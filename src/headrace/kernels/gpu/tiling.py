@@ -8,7 +8,8 @@ ones crowd onto the first multiprocessors to be free.
 from triton import cdiv, next_power_of_2
 
 from headrace.kernels.accelerator import Chip
-from headrace.kernels.gpu.products import Tiles
+from headrace.kernels.gpu.hopper.streamed import SMALL_MATRIX_BYTES
+from headrace.kernels.gpu.products import Epilogue, Tiles
 from headrace.kernels.reference.dense import DenseMatrix
 
 _EARLY = 512  # inputs of each weight row that are asked for before the previous kernel ends
@@ -18,6 +19,14 @@ def vector_tiles(matrix: DenseMatrix) -> Tiles:
     if matrix.inputs >= 2048:
         return Tiles(1, 4, 2048, warps=8)
     return Tiles(1, 4, min(1024, next_power_of_2(matrix.inputs)))
+
+
+def takes_streams(tokens: int, matrix: DenseMatrix, end: Epilogue) -> bool:
+    """Whether Hopper's streamed product is the one to try. A small one before attention is not:
+    its ring keeps the kernels that follow from starting early.
+    """
+    small = matrix.weight.nbytes < SMALL_MATRIX_BYTES and tokens <= 128
+    return tokens > 1 and (matrix.gated or end.add or not small)
 
 
 def fast_tiles(chip: Chip, tokens: int, matrix: DenseMatrix) -> Tiles | None:

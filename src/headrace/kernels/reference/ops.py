@@ -199,6 +199,22 @@ class Ops:
         """Each token times its adapter's shrinker, in a form that only `expand` reads."""
         return low_rank.shrink(x, bank, tiles)
 
+    def linear_and_shrink(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        bank: LowRank,
+        tiles: AdapterTiles,
+        norm: Norm | None,
+        bias: Tensor | None,
+        add_to: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """Both products of the same tokens, which a device may fuse. The matrix is not gated."""
+        if norm is not None:
+            x = self.normalize(x, norm)
+        narrow = self.shrink(x, bank, tiles)
+        return self.linear(x, matrix, bias=bias, add_to=add_to), narrow
+
     def expand(
         self,
         narrow: Tensor,

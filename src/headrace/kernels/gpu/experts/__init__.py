@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.accelerator import Chip
-from headrace.kernels.gpu import pointwise, products
+from headrace.kernels.gpu import hopper, pointwise, products
 from headrace.kernels.gpu.experts import groups, routing, tiling, vectors
 from headrace.kernels.gpu.tiling import exact_tiles
 from headrace.kernels.operands import ExpertWeights, Norm, Router, Routes
@@ -23,8 +23,13 @@ class GpuExperts:
     ) -> Tensor:
         out = x.new_empty(x.shape) if add_to is None else add_to
         load = routes.experts.numel() / weights.count
-        plan = tiling.grouped(self._chip, x.dtype, load, self._exact)
-        groups.run(self._chip, x, routes, weights, out, add_to is not None, plan)
+        chip, add = self._chip, add_to is not None
+        wanted = not self._exact and tiling.takes_hopper(load)
+        if wanted and hopper.usable(chip, x.dtype) and hopper.grouped.handles(x, weights):
+            groups.run_on_hopper(chip, x, routes, weights, out, add)
+        else:
+            plan = tiling.grouped(chip, x.dtype, load, self._exact)
+            groups.run(chip, x, routes, weights, out, add, plan)
         return out
 
     def takes_vectors(self, tokens: int, router: Router) -> bool:

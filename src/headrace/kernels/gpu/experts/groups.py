@@ -15,6 +15,7 @@ from headrace.kernels.accelerator import Chip
 from headrace.kernels.gpu.chain import follow, follow_strictly, prefetch
 from headrace.kernels.gpu.experts.stack import dense, gated, gating
 from headrace.kernels.gpu.experts.tiling import Plan
+from headrace.kernels.gpu.hopper import grouped
 from headrace.kernels.operands import ExpertWeights, Routes
 
 _SCANNED_PAIRS = 8192
@@ -241,6 +242,17 @@ def run(
         ROWS=weights.down_rows, LINES=tiles.early_lines(inner_size), **common, **tiles.launch,
     )  # fmt: skip
     combine(chip, yields, routes, after, out, add)
+
+
+def run_on_hopper(
+    chip: Chip, x: Tensor, routes: Routes, weights: ExpertWeights, out: Tensor, add: bool
+) -> None:
+    (tokens, hidden_size), (up, down) = x.shape, dense(weights)
+    room = tokens + -tokens % grouped.HEIGHT
+    pairs = *dispatch(chip, routes, weights.count, grouped.HEIGHT, room), routes.experts.numel()
+    inner = grouped.multiply(chip, x, up.view(2, -1, hidden_size), *pairs, weights.inner_size)
+    yields = grouped.multiply(chip, inner, down[None], *pairs, hidden_size)
+    combine(chip, yields, routes, routes.weights, out, add)
 
 
 def _operand(tensor: Tensor, described: bool, *block: int) -> Tensor | TensorDescriptor:

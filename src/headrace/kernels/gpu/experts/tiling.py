@@ -59,6 +59,10 @@ def takes_vectors(tokens: int, load: float) -> bool:
     return tokens == 1 or (tokens <= 8 and load <= 0.25)
 
 
+def takes_hopper(load: float) -> bool:
+    return load > 64
+
+
 def grouped(chip: Chip, dtype: torch.dtype, load: float, exact: bool) -> Plan:
     if dtype.itemsize > 2 or not chip.hopper:
         return _PORTABLE

@@ -73,14 +73,6 @@ DEVICE void fetch(const Arguments& a, Ring ring) {
     barrier_wait(ring.emptied(), ring.parity ^ 1);
 }
 
-// d (+)= a b for a warpgroup, both in shared memory. PRODUCT names the shape and WIDTH / 2 sums.
-DEVICE void multiply(float (&d)[128], u64 a, u64 b, bool add) {
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %130, 0; wgmma.mma_async.sync.aligned." PRODUCT "; }"
-               : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48), SUMS_16(64), SUMS_16(80),
-                 SUMS_16(96), SUMS_16(112)
-               : "l"(a), "l"(b), "r"(int(add)));
-}
-
 DEVICE void release(u32 emptied) {
   if (threadIdx.x % 32 < 2) barrier_arrive_in_pair(emptied, threadIdx.x % 32);
 }
@@ -109,7 +101,7 @@ DEVICE void write(const Arguments& a, float (&sums)[128], u32 panels, int warpgr
   int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
   if (SCALED) scale(a, sums, token + row, output);
   if (leader) stores_wait_until_read();
-  sync_warpgroup(1 + warpgroup);
+  sync_threads<128>(1 + warpgroup);
   UNROLL for (int i = 0; i < kOutputs / 2; i += 2) {
     int chunk = i / 4, own = row + i % 4 * 4, turn = row * kChunks / 8;
     u32 target = panels + chunk / kChunks * kPanelBytes + own * PANEL * 2 + (chunk ^ turn) % kChunks * 16;
@@ -117,7 +109,7 @@ DEVICE void write(const Arguments& a, float (&sums)[128], u32 panels, int warpgr
     store_shared(target + threadIdx.x % 4 * 4, pack(gated(sums[i], values[i]), gated(sums[i + 1], values[i + 1])));
   }
   fence_shared();
-  sync_warpgroup(1 + warpgroup);
+  sync_threads<128>(1 + warpgroup);
   if (leader) {
     UNROLL for (int panel = 0; panel < kOutputs / PANEL; panel++)
       store_box(&a.out, output + panel * PANEL, token, panels + panel * kPanelBytes);
@@ -136,7 +128,7 @@ DEVICE void compute(const Arguments& a, Ring ring, int warpgroup) {
       u64 weights = describe(ring.boxes() + kTokenBytes, 16);
       barrier_wait(ring.filled(), ring.parity);
       products_begin();
-      UNROLL for (int k = 0; k < 4; k++) multiply(sums, x + 2 * k, weights + 2 * k, input + k > 0);
+      UNROLL for (int k = 0; k < 4; k++) multiply_wide(sums, x + 2 * k, weights + 2 * k, input + k > 0);
       products_commit();
       products_wait<1>();
       if (input > 0) release(previous);
@@ -161,7 +153,8 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
     barrier_init(ring.emptied() + threadIdx.x * 16, 2 * kComputeWarps);
     fence_shared();
   }
-  sync_pair();
+  show_barriers_to_pair();
+  await_pair();
   int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
   if (warpgroup == 0) {
     give_up_registers<40>();

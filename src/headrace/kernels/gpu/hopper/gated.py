@@ -23,7 +23,7 @@ _LEAST_USE = 0.9
 def choose_width(chip: Chip, x: Tensor, matrix: Matrix, end: Epilogue) -> int | None:
     """None where cuBLAS has to do, or is faster: `benchmarks/gated.py` compares them."""
     known = matrix.gated and end.is_usual(gated=True) and end.bias is None and not end.add
-    if not (known and _is_aligned(x) and _is_aligned(end.out)):
+    if not (known and nvrtc.is_aligned(x) and nvrtc.is_aligned(end.out)):
         return None
     pairs, heights = chip.multiprocessors // 2, cdiv(len(x), 2 * _HEIGHT)
 
@@ -33,11 +33,6 @@ def choose_width(chip: Chip, x: Tensor, matrix: Matrix, end: Epilogue) -> int | 
     width = min(WIDTHS, key=lambda width: rows_a_pair(width) * (1 + 16 / width))
     cells = 2 * _HEIGHT * pairs * rows_a_pair(width)
     return width if len(x) * matrix.outputs >= _LEAST_USE * cells else None
-
-
-def _is_aligned(rows: Tensor) -> bool:
-    """As the copy engine needs them."""
-    return not (rows.data_ptr() % 16 or rows.stride(0) * rows.itemsize % 16 or rows.shape[1] % 8)
 
 
 def multiply(
@@ -68,12 +63,8 @@ def _panel(width: int) -> int:
 
 def build(dtype: torch.dtype, width: int, scaled: bool) -> bytes:
     stages = (_SHARED_BYTES - 2048 - _HEIGHT * width) // ((_HEIGHT + width) * 128)
-    element = nvrtc.element(dtype)
-    operands = "k32.f32.e4m3.e4m3" if scaled else f"k16.f32.{element}.{element}"
-    sums = ",".join(f"%{index}" for index in range(width // 2))
-    product = f"m64n{width}{operands} {{{sums}}}, %128, %129, add, 1, 1{'' if scaled else ', 0, 0'}"
-    sizes = {"WIDTH": width, "PANEL": _panel(width), "STAGES": stages}
-    return nvrtc.build("gated.cu", dtype, sizes | {"SCALED": scaled, "PRODUCT": f'"{product}"'})
+    sizes = {"WIDTH": width, "PANEL": _panel(width), "STAGES": stages, "SCALED": scaled}
+    return nvrtc.build("gated.cu", dtype, sizes | nvrtc.product(dtype, width, scaled))
 
 
 @cache

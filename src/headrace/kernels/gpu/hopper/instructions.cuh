@@ -29,6 +29,26 @@ DEVICE u32 pack(float low, float high) {
   return pair;
 }
 
+DEVICE float2 unpack(u32 pair) {
+  if (ELEMENT[0] == 'b') return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  float2 x;
+  asm("{ .reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+      : "=f"(x.x), "=f"(x.y) : "r"(pair));
+  return x;
+}
+
+DEVICE uint2 pack(float4 x) { return {pack(x.x, x.y), pack(x.z, x.w)}; }
+DEVICE float4 unpack(uint2 pairs) {
+  float2 low = unpack(pairs.x), high = unpack(pairs.y);
+  return {low.x, low.y, high.x, high.y};
+}
+DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+DEVICE u32 multiply_pairs(u32 a, u32 b) {
+  asm("mul.rn." ELEMENT "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // Dependent launch: see chain.py.
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -46,12 +66,16 @@ DEVICE void take_registers() {
 DEVICE void await_turn(int name) { asm volatile("bar.sync %0, 256;" ::"r"(name) : "memory"); }
 DEVICE void pass_turn(int name) { asm volatile("bar.arrive %0, 256;" ::"r"(name) : "memory"); }
 
-DEVICE void sync_warpgroup(int name) { asm volatile("bar.sync %0, 128;" ::"r"(name) : "memory"); }
+template <int Count>
+DEVICE void sync_threads(int name) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(Count) : "memory");
+}
 
 // A pair is a cluster of two programs, which can reach one another's shared memory.
-DEVICE void sync_pair() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+DEVICE void show_barriers_to_pair() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
 }
+DEVICE void await_pair() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // Barriers in shared memory, which count arrivals and copied bytes.
 DEVICE void barrier_init(u32 barrier, int arrivals) {
@@ -59,6 +83,9 @@ DEVICE void barrier_init(u32 barrier, int arrivals) {
 }
 DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+DEVICE void barrier_arrive_for_warp(u32 barrier) {
+  if (threadIdx.x % 32 == 0) barrier_arrive(barrier);
 }
 DEVICE void barrier_arrive_in_pair(u32 barrier, int program) {
   asm volatile(
@@ -77,6 +104,25 @@ DEVICE void barrier_wait(u32 barrier, int parity) {
       : "memory");
 }
 
+DEVICE bool barrier_test(u32 barrier, int parity) {
+  u32 done;
+  asm volatile(
+      "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;"
+      "selp.b32 %0, 1, 0, done; }" : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
+  return done;
+}
+
+// To the same place in the pair's other program, where the bytes count at that barrier.
+DEVICE void send_to_other(u32 target, float4 v, u32 barrier) {
+  asm volatile(
+      "{ .reg .b32 target, barrier; mapa.shared::cluster.u32 target, %0, %2;"
+      "mapa.shared::cluster.u32 barrier, %1, %2;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [target], {%3, %4, %5, %6}, [barrier]; }" ::"r"(target), "r"(barrier), "r"(~blockIdx.x % 2),
+      "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+      : "memory");
+}
+
 // Makes ordinary stores to shared memory visible to the tensor cores and the copy engine.
 DEVICE void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -90,6 +136,28 @@ DEVICE void store_shared(u32 address, u32 value) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value));
 }
 
+DEVICE u32 load_shared_word(u32 address) {
+  u32 word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+DEVICE uint4 load_shared_chunk(u32 address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
+  return v;
+}
+DEVICE float4 load_shared(u32 address) {
+  uint4 v = load_shared_chunk(address);
+  return {__uint_as_float(v.x), __uint_as_float(v.y), __uint_as_float(v.z), __uint_as_float(v.w)};
+}
+
+// Four matrices of 8 x 8, as the tensor cores take them. Each lane names one row.
+DEVICE void load_matrices(u32* m, u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory");
+}
+
 // Whatever lies outside the matrix arrives as zeros.
 DEVICE void copy_box(u32 target, const TensorMap* map, int column, int row, u32 barrier) {
   asm volatile(
@@ -97,6 +165,27 @@ DEVICE void copy_box(u32 target, const TensorMap* map, int column, int row, u32 
       " [%0], [%1, {%2, %3}], [%4];" ::"r"(target), "l"(map), "r"(column), "r"(row), "r"(barrier)
       : "memory");
 }
+
+// One thread's copy of 16 bytes. With no `bytes`, zeros arrive.
+// A cache hint here made NVRTC 13.0 emit an illegal instruction.
+DEVICE void copy_chunk(u32 target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
+               ::"r"(target), "l"(source), "r"(bytes) : "memory");
+}
+DEVICE void barrier_arrive_after_chunks(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+DEVICE void chunks_wait() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// For a map that `panel_map` made.
+DEVICE void copy_panels(u32 target, const TensorMap* map, int row, int panel, u32 barrier, int matrix = 0) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {0, %2, %3, %4}], [%5];" ::"r"(target), "l"(map), "r"(row), "r"(matrix),
+      "r"(panel), "r"(barrier)
+      : "memory");
+}
+DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
 // The box lands at the same place in both programs, and counts at the same barrier of each.
 DEVICE void copy_box_to_pair(u32 target, const TensorMap* map, int column, int row, u32 barrier) {
@@ -113,9 +202,25 @@ DEVICE void store_box(const TensorMap* map, int column, int row, u32 source) {
                ::"l"(map), "r"(column), "r"(row), "r"(source)
                : "memory");
 }
+DEVICE void store_bytes(void* target, u32 source, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+               ::"l"(target), "r"(source), "r"(bytes) : "memory");
+}
 DEVICE void stores_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 DEVICE void stores_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 DEVICE void stores_wait_until_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Memory that another program of the same kernel is writing, or is waiting for.
+DEVICE void store_at_once(float4* target, float4 v) {
+  asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1, %2, %3, %4};"
+               ::"l"(target), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
+}
+DEVICE float4 load_at_once(const float4* source) {
+  float4 v;
+  asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "l"(source) : "memory");
+  return v;
+}
 
 DEVICE void prefetch_near(const void* source) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(source));
@@ -126,6 +231,14 @@ DEVICE void prefetch_near(const void* source) {
 DEVICE u64 describe(u32 address, int panel_bytes) {
   return u64((address & 0x3ffff) >> 4) | u64(panel_bytes >> 4) << 16 | u64(1024 >> 4) << 32 |
          u64(1) << 62;
+}
+
+// d += a b for a warp: 16 x 16 times 16 x 8.
+DEVICE void multiply_in_warp(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, const u32* b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b[0]), "r"(b[1]));
 }
 
 DEVICE void products_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -174,3 +287,21 @@ DEVICE void multiply(float (&d)[64], const u32* a, u64 b, bool add) {
                : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48)
                : OPERANDS);
 }
+
+#ifdef PRODUCT
+// The same for any width, with `a` in shared memory or in registers. See `nvrtc.product`.
+#define ALL_SUMS \
+  SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48), SUMS_16(64), SUMS_16(80), SUMS_16(96), SUMS_16(112)
+DEVICE void multiply_wide(float (&d)[128], u64 a, u64 b, bool add) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %130, 0;"
+               "wgmma.mma_async.sync.aligned." PRODUCT ", %128, %129, add, 1, 1" UPRIGHT UPRIGHT "; }"
+               : ALL_SUMS
+               : "l"(a), "l"(b), "r"(int(add)));
+}
+DEVICE void multiply_wide(float (&d)[128], const u32* a, u64 b, bool add) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %133, 0;"
+               "wgmma.mma_async.sync.aligned." PRODUCT ", {%128,%129,%130,%131}, %132, add, 1, 1" UPRIGHT "; }"
+               : ALL_SUMS
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)));
+}
+#endif

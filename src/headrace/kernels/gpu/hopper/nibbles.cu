@@ -26,17 +26,12 @@ DEVICE float widen(u16 bits) {
   return value;
 }
 DEVICE float scale_in(u32 word, int index) {
-  if (sizeof(Scale) == 4) return __uint_as_float(word);
-  float value;
-  asm("cvt.f32." SCALE_ELEMENT " %0, %1;" : "=f"(value) : "h"(u16(word >> index % 2 * 16)));
-  return value;
+  return sizeof(Scale) == 4 ? __uint_as_float(word) : scale_value(u16(word >> index % 2 * 16));
 }
 
-// Copies to shared memory, of which a thread awaits its own. With no `bytes`, zeros arrive.
-// A cache hint here made NVRTC 13.0 emit an illegal instruction.
+// Copies to shared memory, of which a thread awaits its own.
 DEVICE void copy(uint4* target, const void* source, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
-               ::"r"(u32(__cvta_generic_to_shared(target))), "l"(source), "r"(bytes) : "memory");
+  copy_chunk(__cvta_generic_to_shared(target), source, bytes);
 }
 DEVICE void copy(u32* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
@@ -44,21 +39,6 @@ DEVICE void copy(u32* target, const void* source) {
 }
 DEVICE void copies_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 DEVICE void copies_wait_for_oldest() { asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory"); }
-
-// d += a b for a warp: 16 x 16 times 16 x 8.
-DEVICE void multiply(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, const u32* b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b[0]), "r"(b[1]));
-}
-
-// BASE plus each of two codes that lie 16 bits apart.
-DEVICE u32 numbers(u32 word) {
-  u32 pair;
-  asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(pair) : "r"(word), "n"(BASE_BITS * 0x10001));
-  return pair;
-}
 
 // Gates are a tile's upper eight rows, and their values the lower.
 DEVICE int weight_row(const Arguments& a, int tile, int row) {
@@ -94,7 +74,7 @@ struct Inputs {
     }
     constexpr u32 kOnes = ONE_BITS * 0x10001;
     float totals[4] = {};
-    UNROLL for (int j = 0; j < 4; j++) multiply(totals, kOnes, kOnes, kOnes, kOnes, pairs + 2 * j);
+    UNROLL for (int j = 0; j < 4; j++) multiply_in_warp(totals, kOnes, kOnes, kOnes, kOnes, pairs + 2 * j);
     total = totals[0] + totals[1];
   }
 };
@@ -133,7 +113,7 @@ struct Stage {
       float d[2][4] = {};
       UNROLL for (int i = 0; i < 8; i++) {
         u32 upper = (&rows[0].x)[i / 2] >> i % 2 * 4, lower = (&rows[1].x)[i / 2] >> i % 2 * 4;
-        multiply(d[i % 2], numbers(upper), numbers(lower), numbers(upper >> 8), numbers(lower >> 8), x.pairs + i / 2 * 2);
+        multiply_in_warp(d[i % 2], numbers(upper), numbers(lower), numbers(upper >> 8), numbers(lower >> 8), x.pairs + i / 2 * 2);
       }
       if (block == 0 || threadIdx.x % 4 == block) own[0] = d[0][0] + d[1][1], own[1] = d[0][2] + d[1][3];
     }

@@ -34,11 +34,14 @@ class Form(NamedTuple):
     add: bool
 
 
+def knows(matrix: QuantizedMatrix, end: Epilogue) -> bool:
+    whole_blocks = matrix.coding.kind == "int4" and matrix.coding.group % BLOCK_INPUTS == 0
+    return whole_blocks and end.is_usual(matrix.gated)
+
+
 def handles(x: Tensor, matrix: QuantizedMatrix, end: Epilogue) -> bool:
-    coding = matrix.coding
     fits = matrix.inputs <= _MOST_INPUTS and matrix.inputs % 8 == 0 and x.data_ptr() % 16 == 0
-    whole_blocks = coding.kind == "int4" and coding.group % BLOCK_INPUTS == 0
-    return whole_blocks and fits and end.is_usual(matrix.gated)
+    return len(x) == 1 and fits and knows(matrix, end)
 
 
 def choose_shape(chip: Chip, matrix: QuantizedMatrix) -> tuple[int, int, int]:
@@ -65,26 +68,26 @@ def multiply(
     _kernel(x.device, form).launch(programs, arguments)
 
 
-def build(form: Form) -> bytes:
+def constants(dtype: torch.dtype, coding: Coding) -> dict[str, object]:
     # A number whose last place is 1, so that a code can be written into its mantissa.
-    base = round(1 / torch.finfo(form.dtype).eps)
-    base_bits, one_bits = torch.tensor([base, 1], dtype=form.dtype).view(torch.int16).tolist()
-    scale_dtype = form.coding.scale_dtype
-    constants = {
-        "INPUTS": form.inputs,
-        "WARPS": form.warps,
-        "STAGES": form.stages,
-        "STEPS": cdiv(form.inputs, form.warps * _SLICE_INPUTS),
-        "GROUP": form.coding.group,
-        "Scale": "float" if scale_dtype == torch.float32 else "u16",
-        "SCALE_ELEMENT": f'"{nvrtc.element(scale_dtype)}"',
+    base = round(1 / torch.finfo(dtype).eps)
+    base_bits, one_bits = torch.tensor([base, 1], dtype=dtype).view(torch.int16).tolist()
+    return {
+        "GROUP": coding.group,
+        "OFFSETS": coding.offsets,
+        "Scale": "float" if coding.scale_dtype == torch.float32 else "u16",
+        "SCALE_ELEMENT": f'"{nvrtc.element(coding.scale_dtype)}"',
         "BASE": base,
         "BASE_BITS": base_bits,
         "ONE_BITS": one_bits,
     }
-    flags = {"OFFSETS": form.coding.offsets, "NORMED": form.normed}
-    flags |= {"BIASED": form.biased, "GATED": form.gated, "ADD": form.add}
-    return nvrtc.build("nibbles.cu", form.dtype, constants | flags)
+
+
+def build(form: Form) -> bytes:
+    dtype, coding, *values = form
+    own = dict(zip(map(str.upper, Form._fields[2:]), values, strict=True))
+    own["STEPS"] = cdiv(form.inputs, form.warps * _SLICE_INPUTS)
+    return nvrtc.build("nibbles.cuh nibbles.cu", dtype, own | constants(dtype, coding))
 
 
 @cache

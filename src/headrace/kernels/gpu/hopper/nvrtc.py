@@ -10,16 +10,19 @@ from contextlib import suppress
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from headrace.kernels.accelerator import Chip
+from headrace.kernels.driver_calls import checked
 
 with suppress(ImportError):  # only torch's builds for CUDA bring it
     from cuda.bindings import driver, nvrtc
 
 log = logging.getLogger(__name__)
+
+# Of a multiprocessor's 227 KiB. The rest lets the small kernel that comes next start early.
+RING_BYTES = 220 * 1024
 
 
 def usable(chip: Chip, dtype: torch.dtype) -> bool:
@@ -29,29 +32,28 @@ def usable(chip: Chip, dtype: torch.dtype) -> bool:
 @cache
 def _compiles() -> bool:
     try:
-        return bool(build(None, torch.bfloat16, {}))
+        return bool(build("", torch.bfloat16, {}))
     except (NameError, RuntimeError) as error:
         log.warning("Prompts use slower kernels, since NVRTC failed: %s", error)
         return False
 
 
-def checked(returned: tuple[Any, ...]) -> Any:
-    """The value of a call to the driver or to NVRTC, both of which return a status first."""
-    status, *values = returned
-    if status.value:
-        raise RuntimeError(f"CUDA call failed: {status.name}")
-    return values[0] if len(values) == 1 else values
-
-
-def build(name: str | None, dtype: torch.dtype, constants: Mapping[str, object]) -> bytes:
-    """One of this package's kernels, for a 16-bit type."""
+def build(names: str, dtype: torch.dtype, constants: Mapping[str, object]) -> bytes:
+    """A kernel from these files of this package, for a 16-bit type."""
     files = resources.files(__package__)
-    source = "".join((files / each).read_text() for each in ("instructions.cuh", name) if each)
+    source = "".join((files / each).read_text() for each in ("instructions.cuh", *names.split()))
     return _compile(source, "sm_90a", {"ELEMENT": f'"{element(dtype)}"', **constants})
 
 
 def element(dtype: torch.dtype) -> str:
     return "bf16" if dtype == torch.bfloat16 else "f16"
+
+
+def product(dtype: torch.dtype, width: int, fp8: bool) -> dict[str, object]:
+    """The constants with which `multiply_wide` takes that many rows of weights."""
+    operands = "k32.f32.e4m3.e4m3" if fp8 else f"k16.f32.{element(dtype)}.{element(dtype)}"
+    sums = ",".join(f"%{index}" for index in range(width // 2))
+    return {"PRODUCT": f'"m64n{width}{operands} {{{sums}}}"', "UPRIGHT": '""' if fp8 else '", 0"'}
 
 
 def _compile(source: str, architecture: str, constants: Mapping[str, object]) -> bytes:
@@ -103,7 +105,9 @@ class Kernel:
         config.blockDimX, config.sharedMemBytes = threads, shared_bytes
         config.attrs, config.numAttrs = [chained], 1
 
-    def launch(self, programs: int, arguments: bytes) -> None:
+    def launch(self, programs: int, arguments: bytes, shared_bytes: int | None = None) -> None:
+        if shared_bytes is not None:
+            self._config.sharedMemBytes = shared_bytes
         self._config.gridDimX = programs
         self._config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
         pointer = ctypes.c_char_p(arguments)
@@ -114,20 +118,36 @@ def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def is_aligned(rows: torch.Tensor) -> bool:
+    """As the copy engine needs them."""
+    return not (rows.data_ptr() % 16 or rows.stride(0) * rows.itemsize % 16 or rows.shape[1] % 8)
+
+
 def tensor_map(matrix: torch.Tensor, box_rows: int, box_columns: int = 64) -> bytes:
     """Describe a 16-bit matrix to the copy engine, in swizzled boxes of 16, 32 or 64 columns."""
-    rows, columns = matrix.shape
+    return _describe(matrix, (box_rows, box_columns))
+
+
+def panel_map(
+    matrices: torch.Tensor, box_rows: int, box_panels: int, box_matrices: int | None = None
+) -> bytes:
+    """Boxes [panels of 128 bytes, matrices, rows], by default across all the matrices."""
+    panels = matrices.view(torch.int16).unflatten(2, (-1, 64)).permute(2, 0, 1, 3)
+    return _describe(panels, (box_panels, box_matrices or len(matrices), box_rows, 64))
+
+
+def _describe(words: torch.Tensor, box: tuple[int, ...]) -> bytes:
     descriptor = checked(
         driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            2,
-            matrix.data_ptr(),
-            [driver.cuuint64_t(columns), driver.cuuint64_t(rows)],
-            [driver.cuuint64_t(matrix.stride(0) * matrix.itemsize)],
-            [driver.cuuint32_t(box_columns), driver.cuuint32_t(box_rows)],
-            [driver.cuuint32_t(1), driver.cuuint32_t(1)],
+            len(box),
+            words.data_ptr(),
+            [driver.cuuint64_t(size) for size in reversed(words.shape)],
+            [driver.cuuint64_t(2 * stride) for stride in reversed(words.stride()[:-1])],
+            [driver.cuuint32_t(size) for size in reversed(box)],
+            [driver.cuuint32_t(1) for _ in box],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * box_columns}B"),
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * box[-1]}B"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

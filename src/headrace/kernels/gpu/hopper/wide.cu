@@ -94,7 +94,7 @@ struct Ring {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
   DEVICE void release() {
-    if (threadIdx.x % 32 == 0) barrier_arrive(emptied());
+    barrier_arrive_for_warp(emptied());
     advance();
   }
 };

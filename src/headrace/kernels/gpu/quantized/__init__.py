@@ -43,6 +43,7 @@ class GpuQuantized:
         if matrix.order is not None:
             x = x.index_select(1, matrix.order)
 
+        tuned = hopper.usable(chip, x.dtype) and not self._exact
         if plan.rounds:
             kind = matrix.coding.kind
             ready = activated[1] if activated and activated[0] is x and norm is None else None
@@ -53,28 +54,29 @@ class GpuQuantized:
             weight = x.new_empty(matrix.outputs, matrix.inputs)
             tiles.decode(matrix, weight)
             products.library_matmul(chip, x, DenseMatrix(weight, matrix.gated), end)
-        elif is_vector and hopper.usable(chip, x.dtype) and hopper.nibbles.handles(x, matrix, end):
+        elif is_vector and tuned and hopper.nibbles.handles(x, matrix, end):
             hopper.nibbles.multiply(chip, x, matrix, norm, end)
         elif is_vector:
             vectors.matvec(chip, x, matrix, norm, end, plan.tiles)
+        elif tuned and hopper.nibble_tiles.handles(x, matrix, end):
+            hopper.nibble_tiles.multiply(chip, x, matrix, end)
         else:
             streams.matmul(chip, x, matrix, end, plan.tiles, self._arrivals)
 
     def _multiply_rounded(
         self, x: Rounded, matrix: QuantizedMatrix, end: Epilogue, shape: products.Tiles | None
     ) -> None:
-        if shape is not None:
-            streams.matmul(self._chip, x, matrix, end, shape, self._arrivals)
-        elif width := self._gated_width(x, matrix, end):
-            scales = x.scales, matrix.factors
-            hopper.gated.multiply(self._chip, x.codes, matrix.cells, end.out, width, scales)
-        elif rounded := rounding.library_matmul(self._chip, x, matrix, end, self._one):
+        chip, scales = self._chip, (x.scales, matrix.factors)
+        by_rows = matrix.coding.kind == "fp8" and not matrix.coding.group
+        tuned = by_rows and hopper.usable(chip, matrix.dtype)
+        if tuned and (width := hopper.gated.choose_width(chip, x.codes, matrix, end)):
+            hopper.gated.multiply(chip, x.codes, matrix.cells, end.out, width, scales)
+        elif tuned and hopper.streamed.handles(x.codes, matrix.gated, end):
+            hopper.streamed.multiply(chip, x.codes, matrix.cells, None, end, scales)
+        elif shape is not None:
+            streams.matmul(chip, x, matrix, end, shape, self._arrivals)
+        elif rounded := rounding.library_matmul(chip, x, matrix, end, self._one):
             self._activated = end.out, rounded
-
-    def _gated_width(self, x: Rounded, matrix: QuantizedMatrix, end: Epilogue) -> int | None:
-        if matrix.coding.kind != "fp8" or not hopper.usable(self._chip, matrix.dtype):
-            return None
-        return hopper.gated.choose_width(self._chip, x.codes, matrix, end)
 
     def _can_round(self, matrix: QuantizedMatrix) -> bool:
         coding = matrix.coding

@@ -12,8 +12,6 @@ from headrace.kernels.gpu.products import Tiles
 from headrace.kernels.operands import Matrix
 from headrace.kernels.reference.quantized import BLOCK_INPUTS, QuantizedMatrix
 
-# Up to here, a launch that rounds the inputs costs more than decoding the weights.
-_MOST_UNROUNDED = 16
 _MOST_STREAMED = 128
 # Beyond this, it pays to decode a matrix into memory for the library.
 _MOST_DECODED_IN_PLACE = 512
@@ -33,12 +31,11 @@ def product(chip: Chip, tokens: int, matrix: QuantizedMatrix, can_round: bool, e
         return Plan(_streaming(chip, max(tokens, 64), matrix, False, most_splits=1))
     if tokens == 1:
         return Plan(_vector(matrix))
-    rounds = can_round and tokens > _MOST_UNROUNDED
-    if rounds:  # the library takes no scales by group, and only widths of whole vectors
+    if can_round:  # the library takes no scales by group, and only widths of whole vectors
         library = tokens > _MOST_STREAMED and not matrix.coding.group and matrix.outputs % 16 == 0
     else:
         library = tokens > _MOST_DECODED_IN_PLACE
-    return Plan(None if library else _streaming(chip, tokens, matrix, rounds, 4), rounds)
+    return Plan(None if library else _streaming(chip, tokens, matrix, can_round, 4), can_round)
 
 
 def experts(chip: Chip, up: Matrix, down: Matrix, load: float, exact: bool) -> tuple[Tiles, Tiles]:
