@@ -61,6 +61,7 @@ def both_products(ops, twin, coding, tokens, outputs, inputs, fused):
 
 def force(monkeypatch, tiles, rounds=False):
     monkeypatch.setattr(tiling, "product", lambda *_: tiling.Plan(tiles, rounds))
+    monkeypatch.setattr("headrace.kernels.gpu.hopper.usable", lambda *_: False)
 
 
 @each_coding
@@ -144,12 +145,20 @@ def test_rounded_inputs_are_near_their_norm(coding, error):
 
 @pytest.mark.parametrize(
     ("coding", "streamed"),
-    [(FP8, True), (FP8_BLOCKS, True), (INT8, True), (FP8, False), (INT8, False)],
+    [
+        (FP8, True),
+        (FP8_BLOCKS, True),
+        (INT8, True),
+        (FP8, False),
+        (INT8, False),
+        pytest.param(FP8, None, marks=needs_gpu),
+    ],
 )
 def test_an_mlp_in_8_bits_matches_the_twin_on_the_same_rounded_inputs(
     coding, streamed, monkeypatch
 ):
-    force(monkeypatch, Tiles(32, 64, 128, stages=2) if streamed else None, rounds=True)
+    if streamed is not None:
+        force(monkeypatch, Tiles(32, 64, 128, stages=2) if streamed else None, rounds=True)
     ops, twin = rounding_ops(coding)
     ups = both_matrices(ops, twin, 288, 208, True, coding)
     downs = both_matrices(ops, twin, 208, 144, False, coding)

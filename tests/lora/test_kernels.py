@@ -106,18 +106,19 @@ def test_gpu_at_full_size(form, tokens):
 )
 def test_a_base_product_on_hopper_shrinks_for_every_slot(tokens, bounds, rank, add):
     dtype, device, inputs = gpu_cases.HALF, gpu_cases.DEVICE, 1088
+    slots = 9 if add else SLOTS
     both = gpu_cases.both_ops(dtype)
     pair = matrices(*both, bounds[-1], inputs)
-    shrinkers = gpu_cases.randn(SLOTS, (len(bounds) - 1) * rank, inputs, dtype=dtype) / 32
-    expanders = gpu_cases.randn(SLOTS, rank, bounds[-1], dtype=dtype) / 8
+    shrinkers = gpu_cases.randn(slots, (len(bounds) - 1) * rank, inputs, dtype=dtype) / 32
+    expanders = gpu_cases.randn(slots, rank, bounds[-1], dtype=dtype) / 8
     x, residual = (gpu_cases.randn(tokens, size, dtype=dtype) for size in (inputs, bounds[-1]))
     norm, bias = None if add else random_norm(inputs, dtype, offset=0.0), residual[0]
     found = []
     for ops, matrix in zip(both, pair, strict=True):
         own = shrinkers.to(ops.dtype), expanders.to(ops.dtype)
         bank = LowRank(*own, bounds, gpu_cases.ints(bounds), gated=False)
-        layout = TileLayout(tokens, SLOTS, ops.adapter_tile_height(tokens))
-        token_slots = np.array([*mixed(tokens - 1), 2], np.int16)
+        layout = TileLayout(tokens, slots, ops.adapter_tile_height(tokens))
+        token_slots = np.arange(tokens, 0, -1, dtype=np.int16) % (slots + 1) - 1
         layout.write(buffer := np.zeros(layout.size, np.int32), token_slots)
         tiles = layout.view(torch.from_numpy(buffer).to(device))
         add_to = residual.to(ops.dtype, copy=True) if add else None

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import smid
 
-from tests.kernels.gpu_cases import DEVICE, HALF, GpuOps, needs_gpu
+from tests.kernels.gpu_cases import DEVICE, HALF, GpuOps, assert_near, both_ops, needs_gpu, randn
+from tests.kernels.test_gpu_dense import matrices
 
 
 @triton.jit
@@ -38,3 +39,18 @@ def test_the_shares_are_apart_and_the_usual_stream_has_both():
     step()
     assert (len(of_prompts), len(of_decoding)) == shares.sizes
     assert of_prompts.isdisjoint(of_decoding) and of_prompts | of_decoding == used()
+
+
+@needs_gpu
+def test_a_product_of_paired_programs_runs_on_the_share_for_decoding():
+    from headrace.kernels.gpu.green import GreenShares
+
+    ops, twin = both_ops(HALF)
+    shares = GreenShares(ops, None)
+    ours, theirs = matrices(ops, twin, 4096, 4096)
+    x, out = randn(2, 40, 4096, dtype=HALF)
+    expected = twin.linear(x.float(), theirs, add_to=out.float())
+    step = ops.record(lambda: ops.linear(x, ours, add_to=out))
+    with shares.decoding():
+        step()
+    assert_near(out, expected, HALF)

@@ -17,7 +17,7 @@ def split(device: torch.device, wanted: int | None) -> list[tuple[torch.cuda.Str
     """A stream on about that many multiprocessors and one on the rest, each with their number.
 
     Both come from one split, since contexts that are made separately overlap. They last as long
-    as the process. Only the first is promised to run clusters, which large products use.
+    as the process. Only the first is promised to run large clusters, which cuBLAS uses.
     """
     torch.cuda.synchronize(device)  # which also gives this thread the device's context
     index = torch.cuda.current_device() if device.index is None else device.index

@@ -21,7 +21,7 @@ _LEAST_USE = 0.9
 
 
 def choose_width(chip: Chip, x: Tensor, matrix: Matrix, end: Epilogue) -> int | None:
-    """None where cuBLAS has to do, or is faster: `benchmarks/gated.py` compares them."""
+    """None where cuBLAS has to do, or is faster: `benchmarks/hopper_products.py` compares them."""
     known = matrix.gated and end.is_usual(gated=True) and end.bias is None and not end.add
     if not (known and nvrtc.is_aligned(x) and nvrtc.is_aligned(end.out)):
         return None
@@ -32,7 +32,7 @@ def choose_width(chip: Chip, x: Tensor, matrix: Matrix, end: Epilogue) -> int | 
 
     width = min(WIDTHS, key=lambda width: rows_a_pair(width) * (1 + 16 / width))
     cells = 2 * _HEIGHT * pairs * rows_a_pair(width)
-    return width if len(x) * matrix.outputs >= _LEAST_USE * cells else None
+    return width if len(x) * matrix.outputs > _LEAST_USE * cells else None
 
 
 def multiply(
