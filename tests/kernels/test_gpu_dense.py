@@ -108,6 +108,7 @@ def test_gated_products_of_many_tokens(width, dtype, monkeypatch):
 def test_streamed_products_on_hopper(shape, tokens, form, dtype, monkeypatch):
     from headrace.kernels.gpu.hopper import streamed
 
+    monkeypatch.setattr("headrace.kernels.gpu.tiling.takes_streams", lambda *_: True)
     asked = []
     monkeypatch.setattr(
         streamed, "choose_shape", lambda *size: asked.append(size) or streamed.Shape(*shape)
