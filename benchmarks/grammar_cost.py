@@ -63,9 +63,15 @@ def main():
     parser.add_argument("folder")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM3-3B")
     args = parser.parse_args()
-    options = {"tokenizer_path": args.tokenizer, "disable_jump_forward": True}
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
+    options = {
+        "tokenizer_path": args.tokenizer,
+        "disable_jump_forward": True,
+        # The shape's own end token may be text in this tokenizer, such as a quote that JSON needs.
+        "json_model_override_args": {"eos_token_id": tokenizer.eos_token_id},
+    }
     assembly = build(ServerArgs(args.folder, load_format="dummy", **options))
-    ids = AutoTokenizer.from_pretrained(args.tokenizer).convert_tokens_to_ids(list(CLOSING_BIASES))
+    ids = tokenizer.convert_tokens_to_ids(list(CLOSING_BIASES))
     kinds = {
         "no grammar": (None, ()),
         "plain": (list_of(ITEM), tuple(zip(ids, CLOSING_BIASES.values(), strict=True))),
