@@ -1,7 +1,10 @@
 """What keeps probes quick while hundreds of clients arrive. These count places, not time."""
 
 import asyncio
+import re
 import socket
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import uvloop
@@ -88,3 +91,16 @@ def test_a_probe_is_opened_before_the_connections_ahead_of_it():
 def test_connections_that_were_taken_are_opened_when_the_port_closes():
     posts = [b"POST /%d" % n for n in range(60)]
     assert first_words(posts, close_early=True) == posts
+
+
+def test_the_table_of_descriptors_is_grown_before_a_burst():
+    code = """
+import asyncio, socket
+from headrace.server.acceptor import Acceptor
+async def main():
+    Acceptor(socket.create_server(("127.0.0.1", 0)), asyncio.Protocol, None, 1).close()
+    print(open("/proc/self/status").read())
+asyncio.run(main())
+"""
+    status = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert int(re.search(r"FDSize:\s+(\d+)", status)[1]) >= 1024

@@ -6,7 +6,9 @@ times as much as taking it, so opening all at once would hold up probes and stre
 
 import asyncio
 import contextlib
+import fcntl
 import logging
+import os
 import select
 import socket
 import ssl
@@ -17,6 +19,14 @@ log = logging.getLogger(__name__)
 
 _RETRY_S = 0.5
 _PROBE = b"GET "
+_USUAL_DESCRIPTORS = 16_384
+
+
+def _grow_descriptor_table(listener: socket.socket) -> None:
+    """Linux doubles it on demand, and each time stalls a process with threads for about 10 ms."""
+    last = min(os.sysconf("SC_OPEN_MAX"), _USUAL_DESCRIPTORS) - 1
+    with contextlib.suppress(OSError):
+        os.close(fcntl.fcntl(listener, fcntl.F_DUPFD_CLOEXEC, last))
 
 
 class Acceptor:
@@ -35,6 +45,7 @@ class Acceptor:
         self._waiting: OrderedDict[int, socket.socket] = OrderedDict()  # by descriptor
         self._silent = select.poll()  # those of them that have sent nothing yet
         self._opening: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
+        _grow_descriptor_table(listener)
         listener.setblocking(False)
         self._resume()
 
