@@ -39,16 +39,19 @@ class Worker {
   // Calls `work(item)` once, on some thread, for each item below `count`, and waits for them all.
   template <class Work>
   void for_each(int64_t count, Work work) {
-    if (count == 0) return;
-    int64_t done = 0;
-    for (int turn = 0; turn < threads_ && !phase_is_over(); turn++) {
-      int owner = (index_ + turn) % threads_;
-      for (int64_t item; (item = take(owner, count)) >= 0; done++) work(item);
+    for (int64_t first = 0; first < count; first += kPhaseItems) {
+      int64_t items = std::min(count - first, kPhaseItems), done = 0;
+      for (int turn = 0; turn < threads_ && !phase_is_over(); turn++) {
+        int owner = (index_ + turn) % threads_;
+        for (int64_t item; (item = take(owner, items)) >= 0; done++) work(first + item);
+      }
+      finish_phase(done, items);
     }
-    finish_phase(done, count);
   }
 
  private:
+  static constexpr int64_t kPhaseItems = (1 << 22) - 1;  // as many as `Taken` can count
+
   // Longer than the usual wait for another thread's last item. Sleeping after that frees this
   // core for whichever thread was displaced.
   static constexpr std::chrono::microseconds kSpinTime{150};

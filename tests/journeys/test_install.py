@@ -62,7 +62,7 @@ def test_an_installed_package_is_whole_and_serves(python, source, tiny_model, tm
     assert package.is_relative_to(python.parents[1])
     files = {str(path.relative_to(package)) for path in package.rglob("*") if path.is_file()}
     built = run(python, "-c", _LIBRARIES, cwd=tmp_path).split()
-    assert built in (["avx512bf16", "avx512", "avx2"], ["neon"])
+    assert built in (["avx512bf16", "avx512vnni", "avx512", "avx2"], ["neon"])
     assert files == tracked | {f"kernels/cpu/libheadrace_{name}.so" for name in built}
 
     flags = "--device", "cpu", "--chat-template", "llama-3"

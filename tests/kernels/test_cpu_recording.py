@@ -116,8 +116,27 @@ def test_no_recordable_operation_is_left_to_torch():
     through_foreign = {"keep_paths", "look_up", "plant_beams", "grow_beams"}
     through_foreign |= {"delta_rule", "gate", "keep_states", "mixture"}
     through_foreign |= {"attend_dual_chunks", "attend_sparsely"}
-    composed = {"join"}
+    composed = {"join", "linear_and_shrink"}
     assert inherited <= {"name", *never_recorded, *through_foreign, *composed}
+
+
+def test_every_set_that_the_processor_has_is_offered():
+    flags = {
+        "avx2": "avx2",
+        "avx512": "avx512bw",
+        "avx512vnni": "avx512_vnni",
+        "avx512bf16": "avx512_bf16",
+        "neon": "asimd",
+    }
+    for name, built in library.built_libraries().items():
+        assert built.supported == library.describes_cpu(flags[name]), name
+
+
+def test_a_call_has_more_items_than_one_phase_counts():
+    x = torch.ones(2**22 + 5, 1)
+    with threads(1):
+        CpuOps(CPU, torch.float32).multiply(x, torch.tensor([3.0]))
+    assert (x == 3).all()
 
 
 def test_reasons_for_being_unavailable(monkeypatch):

@@ -16,7 +16,7 @@ from torch import Tensor
 # One eight-byte member of a kernel's argument struct. A tensor stands for its address.
 Field: TypeAlias = Tensor | int | float | None
 
-INSTRUCTION_SETS = ("avx512bf16", "avx512", "avx2", "neon")  # the fastest first
+INSTRUCTION_SETS = ("avx512bf16", "avx512vnni", "avx512", "avx2", "neon")  # the fastest first
 _OVERRIDE = "HEADRACE_CPU_ISA"
 _NUMBERS = {int, float, bool}  # testing for these first is much faster than testing for a tensor
 
