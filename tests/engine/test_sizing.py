@@ -140,6 +140,7 @@ def test_too_small_a_budget_says_what_to_change(budget_bytes):
         ({"context_length": 10**6}, GIB, "--context-length 1000000 is more than the model's 1024"),
         ({"device": "cuda:1"}, GIB, "--base-gpu-id picks a GPU"),
         ({"device": "cuda", "base_gpu_id": 999}, GIB, "GPU 999 was asked for"),
+        ({"device": "cuda:0", "base_gpu_id": 999}, GIB, "GPU 999 was asked for"),
         ({"device": "cpu"}, 1000, "Choose a smaller model or --dtype"),
         ({"mem_fraction_static": 1e-5}, GIB, "Raise --mem-fraction-static"),
         ({"enable_hicache": True, "hicache_size": 2}, GIB, "Lower --hicache-size"),

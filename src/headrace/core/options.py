@@ -348,6 +348,8 @@ class ServerArgs:
             value = given.get(spec.name, spec.default)
             value = checked(spec.name, spec.type, value, secret=spec.name in SECRETS)
             object.__setattr__(self, spec.name, value)
+        if self.device == "cuda:0":  # lm-eval's default; SGLang drops any index
+            object.__setattr__(self, "device", "cuda")
         if parse_sources(self.lora_paths):
             object.__setattr__(self, "enable_lora", True)
         if self.enable_dp_attention and self.dp_size > 1:
