@@ -39,8 +39,8 @@ def test_a_second_start_compiles_no_cuda_kernel_again(monkeypatch, tmp_path):
     if not module._compiles():
         pytest.skip("needs NVRTC")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    first = module.build(None, torch.bfloat16, {})
+    first = module.build("", torch.bfloat16, {})
     monkeypatch.setattr(module.nvrtc, "nvrtcCreateProgram", lambda *_: 1 / 0)
-    assert module.build(None, torch.bfloat16, {}) == first
+    assert module.build("", torch.bfloat16, {}) == first
     with pytest.raises(ZeroDivisionError):
-        module.build(None, torch.float16, {})
+        module.build("", torch.float16, {})
