@@ -100,7 +100,7 @@ def shapes(programs: int, size: Size) -> Iterator[Shape]:
 
 @cache
 def choose_shape(programs: int, size: Size) -> Shape:
-    """The cost is fitted to what `benchmarks/hopper_products.py` measures on an H100."""
+    """The cost is fitted to times on an H100. `benchmarks/hopper_products.py` lists such times."""
 
     def cost(shape: Shape) -> float:
         groups, width, _, splits = shape
