@@ -170,6 +170,8 @@ class Rank:
             own = _Loaded(stored_bytes + drafts.weight_bytes, drafts.needs)
         everyone = participant.exchange(own)
         self._drafts = everyone[mesh.sampling_rank].drafts
+        if not self._needs_whole_output():
+            self._model.defer_last_mlp()
         on_node = everyone[args.node_rank * args.node_ranks :][: args.node_ranks]
         self._on_device = on_node * args.dp_size if share_device(args, ops.device) else [own]
 
@@ -242,6 +244,11 @@ class Rank:
         if self._ops.device.type != "cpu":
             parts.runner.record_all()
         self._participant.wait_for_all()
+
+    def _needs_whole_output(self) -> bool:
+        """Whether the last block's output is read, or added to, at tokens that have no logits."""
+        drafted_from = self._drafts is not None and self._drafts.reads_output
+        return drafted_from or self._head is not None or self._senses.levels > self._model.layers
 
     def _outline(self) -> Capacity:
         args, model, drafts = self._args, self._model, self._drafts

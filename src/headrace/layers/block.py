@@ -10,6 +10,7 @@ from headrace.kernels.operands import Norm, Paging, Tokens
 from headrace.kernels.reference import Ops
 from headrace.layers.dispatch import Lane, Phases
 from headrace.layers.experts import Experts
+from headrace.layers.mlp import MLP
 
 
 class Mixer(Protocol):
@@ -35,6 +36,10 @@ class FeedForward(Protocol):
     def __call__(self, x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor: ...
 
 
+def no_mlp(x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
+    return x
+
+
 @dataclass(frozen=True, eq=False)
 class Block:
     attention_norm: Norm
@@ -51,6 +56,13 @@ class Block:
     def experts(self) -> Experts | None:
         """Those of a block with no more to it than its two halves."""
         return self.mlp if type(self) is Block and isinstance(self.mlp, Experts) else None
+
+    @property
+    def ends_plainly(self) -> bool:
+        """Whether its second half needs nothing but a token's state: no adapter, and no route."""
+        if type(self) is not Block or not isinstance(self.mlp, MLP):
+            return False
+        return self.mlp.up.adapted is None and self.mlp.down.adapted is None
 
     def phases(
         self, x: Tensor, pages: Tensor, paging: Paging, tokens: Tokens, lane: Lane | None

@@ -10,7 +10,7 @@ from torch import Tensor
 from headrace.core.capacity import KVGroup
 from headrace.kernels.operands import Norm
 from headrace.layers.batch import Batch
-from headrace.layers.block import Block
+from headrace.layers.block import Block, no_mlp
 from headrace.layers.dispatch import Phases, interleave
 from headrace.layers.embedding import LearnedPositions, Vocabulary
 from headrace.layers.sharding import share_layers
@@ -49,6 +49,7 @@ class Decoder:
 
     blocks: Sequence[Block] = ()
     shares_prefixes = True  # whether attention may read a prefix once for several rows
+    _deferred: Block | None = None
 
     def __init__(
         self,
@@ -110,6 +111,12 @@ class Decoder:
         """Give the head a matrix of its own. Recordings made before would not see it."""
         self.head = Vocabulary(self._head_scope, self.vocab_size, self.hidden_size)
 
+    def defer_last_mlp(self) -> None:
+        """Leave it to `finish`, if it can be. No KV depends on it, so most of a prompt skips it."""
+        if self.mesh.is_last_stage and self.blocks and self.blocks[-1].ends_plainly:
+            layer, self._deferred, group, pool = self._stack[-1]
+            self._stack[-1] = layer, replace(self._deferred, mlp=no_mlp), group, pool
+
     def forward(
         self,
         batch: Batch,
@@ -151,6 +158,13 @@ class Decoder:
             if given is not None and layer < len(added):
                 hidden.index_add_(0, given[0], added[layer])
         return hidden
+
+    def finish(self, hidden: Tensor) -> None:
+        """Run in place what was deferred, on any rows of `forward`'s result."""
+        if (block := self._deferred) is not None:
+            finished = block.mlp(hidden, block.mlp_norm, add_to=hidden)
+            if finished is not hidden:
+                self.ops.copy_rows(finished, hidden)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """Fill the float32 `out`, [len(hidden), vocabulary], on every rank of the last stage."""

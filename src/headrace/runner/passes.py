@@ -90,11 +90,9 @@ class Passes:
 
     def project(self, sampled: Sampled) -> Tensor:
         buffers, own = self._buffers, slice(len(sampled.indexes))
-        hidden, logits = buffers.sampled_hidden[own], buffers.logits[own]
         self._ops.copy_rows(self._inputs.tokens.positions, buffers.positions[own], sampled.indexes)
-        self._ops.copy_rows(buffers.hidden, hidden, sampled.indexes)
-        self._model.logits(hidden, logits)
-        return logits
+        self._ops.copy_rows(buffers.hidden, buffers.sampled_hidden[own], sampled.indexes)
+        return self._head(len(sampled.indexes))
 
     def project_prompts(
         self, plan: Plan, shape: StepShape
@@ -103,19 +101,20 @@ class Passes:
 
         They come in slices through the logits buffer, so that a long prompt needs no more.
         """
-        hidden, logits = self._buffers.hidden, self._buffers.logits
+        buffers, most = self._buffers, len(self._buffers.logits)
         for index in range(plan.decoding, len(plan.rows)):
             arrival = self._state.arrivals[plan.rows[index]]
             if arrival.score_from is None:
                 continue
             start = int(plan.starts[index])
             end = min(start + int(plan.counts[index]), len(arrival.request.tokens) - 1)
-            for low in range(max(start, arrival.score_from - 1), end, len(logits)):
-                count = min(len(logits), end - low)
+            for low in range(max(start, arrival.score_from - 1), end, most):
+                count = min(most, end - low)
                 first = int(shape.firsts[index]) + low - start
-                own = hidden[first : first + count]
-                self._model.logits(own, logits[:count])
-                yield index, low, logits[:count], partial(self._model.final_states, own)
+                self._ops.copy_rows(buffers.hidden[first:][:count], buffers.sampled_hidden[:count])
+                # Only for the recorded sizes are the kernels sure to be compiled.
+                logits = self._head(buffers.node_buckets.fit(count))
+                yield index, low, logits[:count], self.sampled_states
 
     def keep_paths(self, shape: StepShape) -> None:
         # A path through the first two nodes is in place already.
@@ -131,6 +130,12 @@ class Passes:
         for group in self._state.recurrent:
             pools, paging = self._state.pools[group], batch.groups[group].paging
             self._ops.keep_states(pools, paging, batch.tokens, trees, accepted)
+
+    def _head(self, count: int) -> Tensor:
+        hidden, logits = self._buffers.sampled_hidden[:count], self._buffers.logits[:count]
+        self._model.finish(hidden)
+        self._model.logits(hidden, logits)
+        return logits
 
     def _crossing(self, layer: int) -> list[Tensor]:
         """What goes from one stage to the next, which begins at that layer."""

@@ -43,7 +43,7 @@ class Senses:
     def __init__(self, args: ServerArgs, checkpoint: Checkpoint, model: Decoder) -> None:
         self.spare_bytes = 0
         self.takes_media = False
-        self._model, self._levels = model, 1
+        self._model, self.levels = model, 1
         self._encodings: Encodings | None = None
         self._axes: list[int] | None = None
         self._apart = False
@@ -56,7 +56,7 @@ class Senses:
             return
         self.takes_media, self._apart = True, family.apart
         if family.axes is not None:
-            self._levels += len(fields["vision_config"].get("deepstack_visual_indexes", ()))
+            self.levels += len(fields["vision_config"].get("deepstack_visual_indexes", ()))
             if any(group.window for group in model.kv_groups):
                 raise LaunchError("M-RoPE cannot be combined with use_sliding_window")
             text = fields.get("text_config") or fields
@@ -67,11 +67,11 @@ class Senses:
             self._axes = axis_of_pairs(sections, pairs, family.axes == "interleaved")
         if mesh.rank > 0:
             return
-        if len(model.own_layers) < self._levels - 1:
-            raise LaunchError(f"The first stage needs {self._levels - 1} layers: lower --pp-size")
+        if len(model.own_layers) < self.levels - 1:
+            raise LaunchError(f"The first stage needs {self.levels - 1} layers: lower --pp-size")
         from headrace.media.encoder import Encoder
 
-        token_bytes = self._levels * model.hidden_size * ops.activations.itemsize
+        token_bytes = self.levels * model.hidden_size * ops.activations.itemsize
         encoder = Encoder(checkpoint, ops.device, ops.activations)
         self._encodings = Encodings(encoder, ops.device, args.mm_cache_mb * 2**20 // token_bytes)
         self.spare_bytes = _ENCODER_BYTES
@@ -79,6 +79,6 @@ class Senses:
     def spans(self, capacity: Capacity) -> Spans:
         model = self._model
         if self._apart:
-            return Spans(model, self._levels, self._encodings, Sights(model.ops, capacity))
+            return Spans(model, self.levels, self._encodings, Sights(model.ops, capacity))
         axes = Axes(model.ops, capacity, self._rope.table, self._axes) if self._axes else None
-        return Spans(model, self._levels, self._encodings, axes)
+        return Spans(model, self.levels, self._encodings, axes)

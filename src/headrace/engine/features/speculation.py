@@ -56,6 +56,7 @@ class Needs:
     groups: tuple[KVGroup, ...] = ()
     taps: tuple[int, ...] = ()
     branching: bool = False
+    reads_output: bool = False  # the last block's, at every token
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,8 @@ def _with_draft(
 
     stored_bytes = round(sum(weight.held_bytes(model.ops.dtype) for weight in draft.weights))
     taps = () if isinstance(draft, Decoder) else draft.taps
-    needs = Needs(shape.width, shape.slots, draft.kv_groups, taps, shape.branches > 1)
+    reads_output = not (isinstance(draft, Decoder) or taps)
+    needs = Needs(shape.width, shape.slots, draft.kv_groups, taps, shape.branches > 1, reads_output)
     return Speculation(drafter, needs, stored_bytes)
 
 

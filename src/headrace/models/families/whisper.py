@@ -7,7 +7,7 @@ text's tokens place so that it begins where the clip ends.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from headrace.kernels.operands import Norm, Paging, Tokens
 from headrace.layers.attention import Attention
 from headrace.layers.batch import Batch
 from headrace.layers.beside import beside
-from headrace.layers.block import Block
+from headrace.layers.block import Block, no_mlp
 from headrace.layers.decoder import Decoder, Names
 from headrace.layers.linear import ColumnLinear
 from headrace.layers.mlp import MLP
@@ -114,7 +114,7 @@ class Whisper(Decoder):
                 windowed = replace(heads, window=self._window)
                 own: Any = _SelfAttention(at / "self_attn", size, windowed, **biased)
                 first = norm(at / "self_attn_layer_norm")
-                return Block(first, own, first, cast(Any, lambda x, norm, add_to: x))
+                return Block(first, own, first, no_mlp)
             cross: Any = _CrossAttention(at / "encoder_attn", size, heads, **biased)
             activation = ACTIVATIONS[c.activation_function]
             mlp = MLP(at, size, c.decoder_ffn_dim, activation, bias=True, names=("fc1", "fc2"))

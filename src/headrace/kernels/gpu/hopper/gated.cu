@@ -34,19 +34,7 @@ struct Tiles {
   }
 };
 
-// Shared memory holds the stages, the tile on its way out, and two barriers for each stage.
-struct Ring {
-  u32 shared;
-  int stage = 0, parity = 0;
-
-  DEVICE u32 boxes() const { return shared + stage * kStageBytes; }
-  DEVICE u32 outgoing() const { return shared + STAGES * kStageBytes; }
-  DEVICE u32 filled() const { return outgoing() + 2 * kOutgoingBytes + stage * 16; }
-  DEVICE u32 emptied() const { return filled() + 8; }
-  DEVICE void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
-  }
-};
+using Ring = ProductRing<STAGES, kStageBytes, 2 * kOutgoingBytes>;
 
 DEVICE void fetch_weights(const Arguments& a, const Ring& ring, int output, int input) {
   int side = blockIdx.x % 2;

@@ -64,7 +64,7 @@ def _panel(width: int) -> int:
 def build(dtype: torch.dtype, width: int, scaled: bool) -> bytes:
     stages = (_SHARED_BYTES - 2048 - _HEIGHT * width) // ((_HEIGHT + width) * 128)
     sizes = {"WIDTH": width, "PANEL": _panel(width), "STAGES": stages, "SCALED": scaled}
-    return nvrtc.build("gated.cu", dtype, sizes | nvrtc.product(dtype, width, scaled))
+    return nvrtc.build("ring.cuh gated.cu", dtype, sizes | nvrtc.product(dtype, width, scaled))
 
 
 @cache

@@ -35,19 +35,7 @@ struct Tiles {
   }
 };
 
-// Shared memory holds the stages, the rows on their way out, and two barriers for each stage.
-struct Ring {
-  u32 shared;
-  int stage = 0, parity = 0;
-
-  DEVICE u32 boxes() const { return shared + stage * kStageBytes; }
-  DEVICE u32 outgoing() const { return shared + kStages * kStageBytes; }
-  DEVICE u32 filled() const { return outgoing() + kHeight * kOutgoingRowBytes + stage * 16; }
-  DEVICE u32 emptied() const { return filled() + 8; }
-  DEVICE void advance() {
-    if (++stage == kStages) stage = 0, parity ^= 1;
-  }
-};
+using Ring = ProductRing<kStages, kStageBytes, kHeight * kOutgoingRowBytes>;
 
 DEVICE void fetch(const Arguments& a, Ring ring) {
   int row = threadIdx.x / 8, chunk = threadIdx.x % 8;

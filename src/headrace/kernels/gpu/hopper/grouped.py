@@ -42,7 +42,9 @@ def multiply(
 
 
 def build(dtype: torch.dtype, gated: bool) -> bytes:
-    return nvrtc.build("grouped.cu", dtype, {"GATED": gated} | nvrtc.product(dtype, WIDTH, False))
+    return nvrtc.build(
+        "ring.cuh grouped.cu", dtype, {"GATED": gated} | nvrtc.product(dtype, WIDTH, False)
+    )
 
 
 @cache
