@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from headrace.core.plan import Plan
-from headrace.kernels.replay import Replays
 from headrace.runner.buffers import StepBuffers
 from headrace.runner.handover import Handover, take_over
 from headrace.runner.passes import Passes
@@ -19,12 +18,11 @@ class Follower:
         self._state = state
         self._inputs = buffers.inputs
         self._has_head = passes.mesh.is_last_stage
-        self._head = Replays(self._ops, buffers.node_buckets, self._project)
 
     def record_all(self) -> None:
         self._passes.record_all()
         if self._has_head:
-            self._head.record_all()
+            self._passes.projection.record_all()
 
     def catch_up(self, handovers: Sequence[Handover]) -> None:
         if not self._has_head:
@@ -42,8 +40,5 @@ class Follower:
         for _ in self._passes.project_prompts(plan, shape):
             pass
         if shape.nodes:
-            self._head(shape.padded_nodes)
+            self._passes.projection(shape.padded_nodes)
             self._passes.keep_paths(shape)
-
-    def _project(self, padded_nodes: int) -> None:
-        self._passes.project(self._inputs.sampled(padded_nodes))

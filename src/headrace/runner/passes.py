@@ -15,7 +15,6 @@ from headrace.models import Decoder
 from headrace.runner.adapters import Adapters
 from headrace.runner.buffers import StepBuffers
 from headrace.runner.halves import Halves
-from headrace.runner.inputs import Sampled
 from headrace.runner.spans import Spans
 from headrace.runner.state import DeviceState
 
@@ -55,6 +54,7 @@ class Passes:
         self._guarded_body = Replays(
             self._ops, buffers.token_buckets, partial(self._run_layers, guarded=True)
         )
+        self.projection = Replays(self._ops, buffers.node_buckets, self.project)
         self._compaction = Replays(self._ops, buffers.node_buckets, self._keep_paths)
 
     def record_all(self) -> None:
@@ -88,11 +88,13 @@ class Passes:
             for tensor in self._crossing(layers.stop):
                 mesh.send(self._ops, tensor[:padded_tokens])
 
-    def project(self, sampled: Sampled) -> Tensor:
-        buffers, own = self._buffers, slice(len(sampled.indexes))
-        self._ops.copy_rows(self._inputs.tokens.positions, buffers.positions[own], sampled.indexes)
-        self._ops.copy_rows(buffers.hidden, buffers.sampled_hidden[own], sampled.indexes)
-        return self._head(len(sampled.indexes))
+    def project(self, padded_nodes: int) -> None:
+        """Leave the nodes' logits in their buffer. `projection` is this as a recording."""
+        buffers, own = self._buffers, slice(padded_nodes)
+        indexes = self._inputs.sampled(padded_nodes).indexes
+        self._ops.copy_rows(self._inputs.tokens.positions, buffers.positions[own], indexes)
+        self._ops.copy_rows(buffers.hidden, buffers.sampled_hidden[own], indexes)
+        self._head(padded_nodes)
 
     def project_prompts(
         self, plan: Plan, shape: StepShape
@@ -113,8 +115,8 @@ class Passes:
                 first = int(shape.firsts[index]) + low - start
                 self._ops.copy_rows(buffers.hidden[first:][:count], buffers.sampled_hidden[:count])
                 # Only for the recorded sizes are the kernels sure to be compiled.
-                logits = self._head(buffers.node_buckets.fit(count))
-                yield index, low, logits[:count], self.sampled_states
+                self._head(buffers.node_buckets.fit(count))
+                yield index, low, buffers.logits[:count], self.sampled_states
 
     def keep_paths(self, shape: StepShape) -> None:
         # A path through the first two nodes is in place already.
@@ -131,11 +133,10 @@ class Passes:
             pools, paging = self._state.pools[group], batch.groups[group].paging
             self._ops.keep_states(pools, paging, batch.tokens, trees, accepted)
 
-    def _head(self, count: int) -> Tensor:
-        hidden, logits = self._buffers.sampled_hidden[:count], self._buffers.logits[:count]
+    def _head(self, count: int) -> None:
+        hidden = self._buffers.sampled_hidden[:count]
         self._model.finish(hidden)
-        self._model.logits(hidden, logits)
-        return logits
+        self._model.logits(hidden, self._buffers.logits[:count])
 
     def _crossing(self, layer: int) -> list[Tensor]:
         """What goes from one stage to the next, which begins at that layer."""

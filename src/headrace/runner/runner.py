@@ -55,6 +55,7 @@ class Runner:
         """Make every recording now, rather than when its size first comes up."""
         self._passes.record_all()
         self._plain_end.record_all()
+        self._passes.projection.record_all()
         if self._drafter is not None:
             self._drafter.record_all()
 
@@ -100,8 +101,8 @@ class Runner:
         return make_handover(self._state.rows, paths, plan, result)
 
     def _project_and_accept(self, padded_nodes: int) -> None:
-        sampled = self._inputs.sampled(padded_nodes)
-        self._accept(sampled, self._passes.project(sampled))
+        self._passes.project(padded_nodes)
+        self._accept(self._inputs.sampled(padded_nodes), self._buffers.logits[:padded_nodes])
 
     def _accept(self, sampled: Sampled, logits: Tensor) -> Accepted:
         buffers, count = self._buffers, len(logits)
@@ -112,7 +113,8 @@ class Runner:
 
     def _end_with_rules(self, plan: Plan, shape: StepShape) -> Pending:
         sampled = self._inputs.sampled(shape.padded_nodes)
-        logits = self._passes.project(sampled)
+        self._passes.projection(shape.padded_nodes)
+        logits = self._buffers.logits[: shape.padded_nodes]
         count, trees = shape.nodes, len(shape.sampled)
         indexes = sampled.indexes[:count]
         nodes = Nodes(
