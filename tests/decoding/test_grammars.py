@@ -1,16 +1,17 @@
 """The masks and drafts of grammars, step by step, with no model."""
 
 import time
+from itertools import count
 
 import numpy as np
 import pytest
-from llguidance import LLExecutor
 from tokenizers import Tokenizer
 
 from headrace.core.errors import RequestError
 from headrace.core.options import ServerArgs
 from headrace.core.request import Grammar
 from headrace.decoding import Grammars
+from headrace.decoding.grammar import filler
 from tests.decoding.stepper import Stepper, request
 from tests.tiny import END_ID, VOCAB_SIZE
 
@@ -61,8 +62,9 @@ def allowed(step):
 
 
 @pytest.mark.parametrize("pooled", [False, True])
-def test_each_node_is_masked_along_its_own_path(bench, ids, pooled):
-    bench.grammars._pool = LLExecutor(2) if pooled else None
+def test_each_node_is_masked_along_its_own_path(bench, ids, pooled, monkeypatch):
+    monkeypatch.setattr(filler, "_PATIENCE_S", -1)
+    bench.grammars._filler = filler.Filler(threads=1 + pooled)
     a, b, c, d, z = ids("ABCDZ")
     for row in range(8):
         bench.start(row, "A(C|DD)|BD?")
@@ -74,6 +76,26 @@ def test_each_node_is_masked_along_its_own_path(bench, ids, pooled):
     assert step.tokens[0] == [a, d, d]
     assert not step.pending.collect().failures
     assert allowed(bench.take({0: 1})) == [{END_ID}]
+
+
+def test_the_pool_takes_masks_only_for_a_while_after_slow_ones(bench, ids, monkeypatch):
+    pooled, fill, ticks = [], filler.fill_next_token_bitmask_par, count()
+
+    def counting(pool, wanted, masks):
+        pooled.append(len(wanted))
+        fill(pool, wanted, masks)
+
+    def step(seconds_a_mask):
+        monkeypatch.setattr(filler, "perf_counter", lambda: next(ticks) * seconds_a_mask)
+        assert allowed(bench.take(dict.fromkeys(range(12), 1))) == [set(ids("A"))] * 12
+
+    monkeypatch.setattr(filler, "fill_next_token_bitmask_par", counting)
+    bench.grammars._filler = filler.Filler(threads=2)
+    for row in range(12):
+        bench.start(row, "A{99}", min_new_tokens=99)
+    for seconds_a_mask in [2e-5, 12e-4] + [2e-5] * 40:
+        step(seconds_a_mask)
+    assert pooled == [10] + [12] * 32
 
 
 @pytest.mark.parametrize(("stops", "ends"), [((7, 9), {7, 9}), ((), {END_ID})])

@@ -5,16 +5,14 @@ runs the forward pass. Tokens that a grammar forces become a chain of drafts, wh
 nothing else: jumping forward changes the number of steps, and never the output.
 """
 
-import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import torch
-from llguidance import LLExecutor, LLMatcher
-from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
+from llguidance import LLMatcher
 from torch import Tensor
 
 from headrace.core.arrays import Ints, Keys
@@ -24,15 +22,13 @@ from headrace.core.plan import Arrival
 from headrace.core.request import Request
 from headrace.decoding.grammar.compiler import Compiler, Job
 from headrace.decoding.grammar.cursor import Cursor
+from headrace.decoding.grammar.filler import Filler, mask_threads
 from headrace.decoding.grammar.vocabulary import load_vocabulary, mask_words
 from headrace.decoding.rule import Nodes, Outcome, Report, Rule
 from headrace.decoding.transfer import Download, EarlyUploads, upload
 from headrace.kernels.operands import Accepted, RowState
 from headrace.kernels.reference import Ops
 
-# Waking the pool costs about as much as this many masks.
-_PARALLEL_MASKS = 8
-_MOST_THREADS = 12
 _COMPILE_S = 10.0
 
 
@@ -59,11 +55,6 @@ class _Gains:
     download: Download
 
 
-def _mask_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(max((cores or 1) * 3 // 4, 1), _MOST_THREADS)
-
-
 def _children(drafts: list[int], ancestors: list[int]) -> list[list[tuple[int, int]]]:
     children: list[list[tuple[int, int]]] = [[] for _ in drafts]
     for node in range(1, len(drafts)):
@@ -87,8 +78,9 @@ class Grammars(Rule):
         self._jumps = not args.disable_jump_forward and self._width > 1
         load = partial(load_vocabulary, args, capacity.vocab_size)
         compact = args.constrained_json_disable_any_whitespace
-        self._threads = _mask_threads()
-        self._compiler = Compiler(load, compact, _COMPILE_S, most_lexers=3 * self._threads - 2)
+        threads = mask_threads()
+        self._filler = Filler(threads)
+        self._compiler = Compiler(load, compact, _COMPILE_S, most_lexers=3 * threads - 2)
         self._uploads = EarlyUploads(ops.device)
         self._node_numbers = torch.arange(self._width, device=ops.device)
         self._chain = (1 << self._node_numbers).cumsum(0)
@@ -197,15 +189,7 @@ class Grammars(Rule):
             stops = [(matcher, walk, next(walk, None)) for matcher, walk in walks]
             walks = [(matcher, walk) for matcher, walk, index in stops if index is not None]
             wanted = [(matcher, index) for matcher, _, index in stops if index is not None]
-            if len(wanted) >= _PARALLEL_MASKS and self._pool is not None:
-                fill_next_token_bitmask_par(self._pool, wanted, masks)
-            else:
-                for matcher, index in wanted:
-                    fill_next_token_bitmask(matcher, masks, index)
-
-    @cached_property
-    def _pool(self) -> LLExecutor | None:
-        return LLExecutor(self._threads) if self._threads > 1 else None
+            self._filler.fill(wanted, masks)
 
     def observe(self, nodes: Nodes, trees: Keys, accepted: Accepted) -> Report:
         rows, widths = nodes.tree_rows.tolist(), nodes.tree_widths.tolist()
