@@ -22,7 +22,7 @@ class Follower:
     def record_all(self) -> None:
         self._passes.record_all()
         if self._has_head:
-            self._passes.projection.record_all()
+            self._passes.project.record_all()
 
     def catch_up(self, handovers: Sequence[Handover]) -> None:
         if not self._has_head:
@@ -40,5 +40,5 @@ class Follower:
         for _ in self._passes.project_prompts(plan, shape):
             pass
         if shape.nodes:
-            self._passes.projection(shape.padded_nodes)
+            self._passes.project(shape.padded_nodes)
             self._passes.keep_paths(shape)

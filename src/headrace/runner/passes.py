@@ -54,7 +54,7 @@ class Passes:
         self._guarded_body = Replays(
             self._ops, buffers.token_buckets, partial(self._run_layers, guarded=True)
         )
-        self.projection = Replays(self._ops, buffers.node_buckets, self.project)
+        self.project = Replays(self._ops, buffers.node_buckets, self._project)
         self._compaction = Replays(self._ops, buffers.node_buckets, self._keep_paths)
 
     def record_all(self) -> None:
@@ -87,14 +87,6 @@ class Passes:
         if not mesh.is_last_stage:
             for tensor in self._crossing(layers.stop):
                 mesh.send(self._ops, tensor[:padded_tokens])
-
-    def project(self, padded_nodes: int) -> None:
-        """Leave the nodes' logits in their buffer. `projection` is this as a recording."""
-        buffers, own = self._buffers, slice(padded_nodes)
-        indexes = self._inputs.sampled(padded_nodes).indexes
-        self._ops.copy_rows(self._inputs.tokens.positions, buffers.positions[own], indexes)
-        self._ops.copy_rows(buffers.hidden, buffers.sampled_hidden[own], indexes)
-        self._head(padded_nodes)
 
     def project_prompts(
         self, plan: Plan, shape: StepShape
@@ -132,6 +124,14 @@ class Passes:
         for group in self._state.recurrent:
             pools, paging = self._state.pools[group], batch.groups[group].paging
             self._ops.keep_states(pools, paging, batch.tokens, trees, accepted)
+
+    def _project(self, padded_nodes: int) -> None:
+        """Leave the nodes' logits in their buffer."""
+        buffers, own = self._buffers, slice(padded_nodes)
+        indexes = self._inputs.sampled(padded_nodes).indexes
+        self._ops.copy_rows(self._inputs.tokens.positions, buffers.positions[own], indexes)
+        self._ops.copy_rows(buffers.hidden, buffers.sampled_hidden[own], indexes)
+        self._head(padded_nodes)
 
     def _head(self, count: int) -> None:
         hidden = self._buffers.sampled_hidden[:count]

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import TypeVar
 
-from torch import Tensor
-
 from headrace.core.plan import Plan, Result
 from headrace.core.shape import StepShape
 from headrace.decoding import Nodes, Pending, PendingScores, Sampler, score_prompt
@@ -15,7 +13,6 @@ from headrace.kernels.replay import Replays
 from headrace.kernels.staging import mark
 from headrace.runner.buffers import StepBuffers
 from headrace.runner.handover import Handover, make_handover
-from headrace.runner.inputs import Sampled
 from headrace.runner.passes import Passes
 from headrace.runner.state import DeviceState
 from headrace.runner.step import StepInFlight
@@ -28,10 +25,10 @@ def _first(columns: Columns, count: int) -> Columns:
 
 
 class Runner:
-    """A step is two recordings: the model's body by token count, and its end by node count.
+    """A step is three recordings: the model's body by token count; its head and the draw by nodes.
 
-    When a row needs a rule or scores, the end runs in parts with that work between them. A
-    drafter adds recordings of its own.
+    Rules and scores run between them, for the rows that need any. A drafter adds recordings of
+    its own.
     """
 
     def __init__(
@@ -49,13 +46,13 @@ class Runner:
         self._inputs = buffers.inputs
         self._sampler = sampler
         self._drafter = drafter
-        self._plain_end = Replays(ops, buffers.node_buckets, self._project_and_accept)
+        self._draw = Replays(ops, buffers.node_buckets, self._draw_and_accept)
 
     def record_all(self) -> None:
         """Make every recording now, rather than when its size first comes up."""
         self._passes.record_all()
-        self._plain_end.record_all()
-        self._passes.projection.record_all()
+        self._passes.project.record_all()
+        self._draw.record_all()
         if self._drafter is not None:
             self._drafter.record_all()
 
@@ -72,10 +69,12 @@ class Runner:
         self._passes.forward(plan, shape)
         prompt_scores = self._score_prompts(plan, shape)
         decoding = None
-        if shape.nodes and plain:
-            self._plain_end(shape.padded_nodes)
-        elif shape.nodes:
-            decoding = self._end_with_rules(plan, shape)
+        if shape.nodes:
+            self._passes.project(shape.padded_nodes)
+            if plain:
+                self._draw(shape.padded_nodes)
+            else:
+                decoding = self._draw_with_rules(plan, shape)
         self._passes.keep_states(shape)
         drafted = None if self._drafter is None else self._draft(self._drafter, plan, shape)
         counts, tokens = self._buffers.download_gains(shape)
@@ -100,26 +99,20 @@ class Runner:
         paths = self._buffers.accepted(len(rows)).nodes
         return make_handover(self._state.rows, paths, plan, result)
 
-    def _project_and_accept(self, padded_nodes: int) -> None:
-        self._passes.project(padded_nodes)
-        self._accept(self._inputs.sampled(padded_nodes), self._buffers.logits[:padded_nodes])
-
-    def _accept(self, sampled: Sampled, logits: Tensor) -> Accepted:
-        buffers, count = self._buffers, len(logits)
-        samples, accepted = buffers.samples[:count], buffers.accepted(count)
-        self._sampler.draw(logits, sampled.rows, buffers.positions[:count], samples)
+    def _draw_and_accept(self, padded_nodes: int) -> None:
+        buffers, own = self._buffers, slice(padded_nodes)
+        sampled, samples = self._inputs.sampled(padded_nodes), buffers.samples[own]
+        self._sampler.draw(buffers.logits[own], sampled.rows, buffers.positions[own], samples)
+        accepted = buffers.accepted(padded_nodes)
         self._ops.accept(self._state.rows, self._inputs.tokens, sampled.trees, samples, accepted)
-        return accepted
 
-    def _end_with_rules(self, plan: Plan, shape: StepShape) -> Pending:
-        sampled = self._inputs.sampled(shape.padded_nodes)
-        self._passes.projection(shape.padded_nodes)
-        logits = self._buffers.logits[: shape.padded_nodes]
+    def _draw_with_rules(self, plan: Plan, shape: StepShape) -> Pending:
+        buffers, sampled = self._buffers, self._inputs.sampled(shape.padded_nodes)
         count, trees = shape.nodes, len(shape.sampled)
         indexes = sampled.indexes[:count]
         nodes = Nodes(
             rows=sampled.rows[:count],
-            positions=self._buffers.positions[:count],
+            positions=buffers.positions[:count],
             ids=self._inputs.tokens.ids.index_select(0, indexes),
             ancestors=self._inputs.tokens.ancestors.index_select(0, indexes),
             trees=_first(sampled.trees, trees),
@@ -127,9 +120,11 @@ class Runner:
             tree_widths=shape.widths,
             states=self._passes.sampled_states,
         )
-        self._sampler.adjust(logits[:count], nodes)
-        accepted = _first(self._accept(sampled, logits), trees)
-        return self._sampler.observe(logits[:count], nodes, self._buffers.samples[:count], accepted)
+        logits = buffers.logits[:count]
+        self._sampler.adjust(logits, nodes)
+        self._draw(shape.padded_nodes)
+        accepted = _first(buffers.accepted(shape.padded_nodes), trees)
+        return self._sampler.observe(logits, nodes, buffers.samples[:count], accepted)
 
     def _draft(self, drafter: Drafter, plan: Plan, shape: StepShape) -> Widths | None:
         drafter.follow(plan, shape)
