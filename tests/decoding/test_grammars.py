@@ -95,7 +95,21 @@ def test_the_pool_takes_masks_only_for_a_while_after_slow_ones(bench, ids, monke
         bench.start(row, "A{99}", min_new_tokens=99)
     for seconds_a_mask in [2e-5, 12e-4] + [2e-5] * 40:
         step(seconds_a_mask)
-    assert pooled == [10] + [12] * 32
+    assert pooled == [10] + [12] * 31
+
+
+def test_cheap_masks_add_up_over_the_nodes_of_a_step(bench, ids, monkeypatch):
+    ticks, pooled, fill = count(), [], filler.fill_next_token_bitmask_par
+    monkeypatch.setattr(filler, "perf_counter", lambda: next(ticks) * 4e-4)
+    monkeypatch.setattr(
+        filler, "fill_next_token_bitmask_par", lambda *args: pooled.append(fill(*args))
+    )
+    bench.grammars._filler = filler.Filler(threads=2)
+    for row in range(12):
+        bench.start(row, "A{99}")
+        bench.draft(row, [(node, *ids("A")) for node in range(3)])
+    assert allowed(bench.take(dict.fromkeys(range(12), 4))) == [set(ids("A"))] * 48
+    assert len(pooled) == 3
 
 
 @pytest.mark.parametrize(("stops", "ends"), [((7, 9), {7, 9}), ((), {END_ID})])

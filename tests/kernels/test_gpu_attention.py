@@ -198,13 +198,17 @@ def test_runs_of_every_length(heads, dtype, page_size):
 
 
 @needs_gpu
-def test_runs_wait_for_keys_that_their_own_step_writes():
-    heads, rows = Heads(32, 8, 128), [Row(computed, 4) for computed in range(0, 400, 7)]
+@pytest.mark.parametrize("prompt", [[], [Row(0, 200, False)]], ids=["alone", "beside wide items"])
+def test_a_replay_of_runs_waits_for_keys_that_its_own_step_writes(prompt):
+    """The first row ends a page that the second takes from the cache."""
+    heads, rows = Heads(32, 8, 128), [Row(28, 4, False), Row(32, 4, False), *prompt]
+    rows += [Row(computed, 4) for computed in range(0, 400, 7)]
     ops, twin = ops_with_runs(heads, HALF), both_ops(HALF)[1]
-    pages, table = random_pages(ops, heads, rows, 16, ())
-    tokens, lengths = gather(ops, rows, 0)[1], [row.computed + 4 for row in rows]
-    columns = np.array([range(len(rows)), [4] * len(rows), lengths], np.int32)
-    work = torch.from_numpy(ops.divide_attention(heads, Layout(*columns, len(tokens.ids))))
+    pages, table = random_pages(ops, heads, rows, 16, (prefix(0, 32, [0, 1]),))
+    tokens = gather(ops, rows, 0)[1]
+    columns = [(index, row.count, row.computed + row.count) for index, row in enumerate(rows)]
+    layout = Layout(*np.array(columns, np.int32).T.copy(), len(tokens.ids))
+    work = torch.from_numpy(ops.divide_attention(heads, layout))
     place = heads, pages, Paging(table, 16, work.to(DEVICE)), tokens
     qkv, results = randn(len(tokens.ids), 48 * 128, dtype=HALF), []
 

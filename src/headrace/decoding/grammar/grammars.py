@@ -6,13 +6,12 @@ nothing else: jumping forward changes the number of steps, and never the output.
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import torch
-from llguidance import LLMatcher
 from torch import Tensor
 
 from headrace.core.arrays import Ints, Keys
@@ -180,16 +179,9 @@ class Grammars(Rule):
             root += width
         # A thread takes neighbours, which then do not wait for one another's lexer.
         walks.sort(key=lambda walk: id(walk[0].compiled))
-        self._fill_in_rounds([(cursor.matcher, walk) for cursor, walk in walks], masks)
+        self._filler.fill([(cursor.matcher, walk) for cursor, walk in walks], masks)
         indexes = upload(nodes.expand(trees)[0].astype(np.int32), logits.device)
         self._ops.mask_logits(logits, indexes, self._uploads.send(staged))
-
-    def _fill_in_rounds(self, walks: list[tuple[LLMatcher, Iterator[int]]], masks: Ints) -> None:
-        while walks:
-            stops = [(matcher, walk, next(walk, None)) for matcher, walk in walks]
-            walks = [(matcher, walk) for matcher, walk, index in stops if index is not None]
-            wanted = [(matcher, index) for matcher, _, index in stops if index is not None]
-            self._filler.fill(wanted, masks)
 
     def observe(self, nodes: Nodes, trees: Keys, accepted: Accepted) -> Report:
         rows, widths = nodes.tree_rows.tolist(), nodes.tree_widths.tolist()
