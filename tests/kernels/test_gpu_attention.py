@@ -165,65 +165,6 @@ def test_a_lone_token_sees_its_own_key_and_its_ancestors(heads, dtype, page_size
         assert_near(actual, twin.attend(queries.float(), *place, 0.1), dtype)
 
 
-def ops_with_runs(heads, dtype):
-    """Without a Hopper chip the Triton kernel takes the same items."""
-    ops = both_ops(dtype)[0]
-    ops.attention(heads).divider.sizes = range(2, 2**20)
-    return ops
-
-
-def test_runs_cut_through_rows_and_trees():
-    heads, rows = Heads(8, 4, 64), [Row(210), Row(3), Row(150, 12), Row(140), Row(20, 40, False)]
-    check(heads, rows, prefixes=(prefix(0, 128, [0, 2, 3]),), ops=ops_with_runs(heads, HALF))
-
-
-@needs_gpu
-@pytest.mark.parametrize(
-    ("heads", "dtype", "page_size"),
-    [
-        (Heads(32, 8, 128), torch.bfloat16, 16),
-        (Heads(28, 4, 128), torch.bfloat16, 64),
-        (Heads(15, 5, 64), torch.float16, 16),
-        (Heads(8, 8, 128), torch.float16, 32),
-    ],
-    ids=str,
-)
-def test_runs_of_every_length(heads, dtype, page_size):
-    many = [Row(1 + 37 * index % 900) for index in range(300)]
-    led = [Row(1024 + 37 * index, 1 + index % 5) for index in range(40)]
-    steps = [(rows, ()) for rows in (MIXED, AHEAD, many, [Row(0)], [Row(20_001, 2), Row(15)])]
-    ops = ops_with_runs(heads, dtype)
-    for rows, prefixes in [*steps, (led, (prefix(0, 1024, range(3, 40)),))]:
-        check(heads, rows, dtype, page_size, prefixes, ops=ops)
-
-
-@needs_gpu
-@pytest.mark.parametrize("prompt", [[], [Row(0, 200, False)]], ids=["alone", "beside wide items"])
-def test_a_replay_of_runs_waits_for_keys_that_its_own_step_writes(prompt):
-    """The first row ends a page that the second takes from the cache."""
-    heads, rows = Heads(32, 8, 128), [Row(28, 4, False), Row(32, 4, False), *prompt]
-    rows += [Row(computed, 4) for computed in range(0, 400, 7)]
-    ops, twin = ops_with_runs(heads, HALF), both_ops(HALF)[1]
-    pages, table = random_pages(ops, heads, rows, 16, (prefix(0, 32, [0, 1]),))
-    tokens = gather(ops, rows, 0)[1]
-    columns = [(index, row.count, row.computed + row.count) for index, row in enumerate(rows)]
-    layout = Layout(*np.array(columns, np.int32).T.copy(), len(tokens.ids))
-    work = torch.from_numpy(ops.divide_attention(heads, layout))
-    place = heads, pages, Paging(table, 16, work.to(DEVICE)), tokens
-    qkv, results = randn(len(tokens.ids), 48 * 128, dtype=HALF), []
-
-    def layer():
-        queries = ops.store_kv(qkv, *place)
-        results[:] = queries, ops.attend(queries, *place, 0.1)
-
-    layer()
-    replay = ops.record(layer)
-    for _ in range(5):
-        qkv.normal_()
-        replay()
-        assert_near(results[1], twin.attend(results[0].float(), *place, 0.1), HALF)
-
-
 @pytest.mark.parametrize("window", [None, 400])
 def test_a_long_row_is_split(window):
     check(Heads(4, 1, 64, window), [Row(900, 2)])

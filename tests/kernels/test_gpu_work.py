@@ -1,6 +1,5 @@
 """The work list of GPU attention, read as the kernels read it. No kernel runs here."""
 
-import dataclasses
 from collections import defaultdict
 from itertools import pairwise
 
@@ -11,7 +10,6 @@ pytest.importorskip("triton")
 
 from headrace.core.plan import SharedPrefix
 from headrace.kernels.gpu import work as fields
-from headrace.kernels.gpu.runs import BLOCK_KEYS, RunDivider
 from headrace.kernels.gpu.work import Divider
 from headrace.kernels.operands import Heads, Layout
 
@@ -28,11 +26,6 @@ def divider_for(query_heads, kv_heads, window=None, exact=False, multiprocessors
     wide, narrow = (64, 64) if exact else (128, max(group, 16))
     heads = Heads(query_heads, kv_heads, 128, window)
     return Divider(heads, multiprocessors, wide // group, narrow // group, 64, exact)
-
-
-def with_runs(divider):
-    settings = {each.name: getattr(divider, each.name) for each in dataclasses.fields(divider)}
-    return RunDivider(**settings, sizes=range(2, 2**20))
 
 
 def step(counts, computed, prefixes=(), padding=0):
@@ -66,15 +59,6 @@ def random_step(random):
     return step(counts, computed, tuple(prefixes), random.choice([0, 0, 7]))
 
 
-def follow_runs(work, narrow):
-    runs = [[index] for index in range(work[fields.RUN_COUNT])]
-    for run in runs:
-        while following := narrow[run[-1]][fields.NEXT]:
-            assert following not in run
-            run.append(following)
-    return runs
-
-
 def check(divider, layout):
     """Assert every promise of the list, and return its wide and its narrow items."""
     work = divider.divide(layout)
@@ -85,10 +69,6 @@ def check(divider, layout):
     wide, narrow = items[: work[fields.WIDE_COUNT]], items[work[fields.WIDE_COUNT] :]
     assert len(narrow) == work[fields.NARROW_COUNT]
     assert divider.has_wide(layout.padded_tokens) or not wide
-    if isinstance(divider, RunDivider) and layout.padded_tokens in divider.sizes:
-        runs = follow_runs(work, narrow)
-        assert len(runs) <= divider.multiprocessors
-        assert sorted(index for run in runs for index in run) == list(range(len(narrow)))
     members = work[members_start:].reshape(-1, 2).tolist()
     owners = np.arange(len(layout.rows)).repeat(layout.counts).tolist()
     index_of = {row: index for index, row in enumerate(layout.rows.tolist())}
@@ -112,7 +92,7 @@ def check(divider, layout):
 
     merged = {}  # by token: the parts that its last narrow item adds up
     arrivals = defaultdict(list)  # by counter
-    for first, count, row, low, high, part, first_part, parts, splits, _ in narrow:
+    for first, count, row, low, high, part, first_part, parts, splits in narrow:
         assert 1 <= count <= divider.narrow_tokens
         if parts:
             arrivals[first_part].append(splits)
@@ -144,29 +124,6 @@ def test_every_key_of_every_token_is_read_once(heads, window):
     dividers = [divider_for(*heads, window, multiprocessors=count) for count in (4, 132)]
     for turn in range(30 if window else 80):
         check(dividers[turn % 2], random_step(random))
-
-
-@pytest.mark.parametrize("heads", [(32, 8), (8, 8), (28, 4)], ids=str)
-def test_runs_hold_every_item_once(heads):
-    random = np.random.default_rng(heads)
-    dividers = [with_runs(divider_for(*heads, multiprocessors=count)) for count in (4, 132)]
-    for turn in range(80):
-        check(dividers[turn % 2], random_step(random))
-    check(dividers[1], step([], [], padding=64))
-
-
-@pytest.mark.parametrize("rows", [2, 64, 500])
-def test_runs_are_equally_long(rows):
-    lengths = np.random.default_rng(rows).integers(1, 9000, rows)
-    divider, layout = with_runs(divider_for(32, 8)), step([1] * rows, lengths - 1)
-    _, narrow = check(divider, layout)
-
-    def blocks(item):
-        return -(-(min(item[fields.HIGH], lengths[item[0]]) - item[fields.LOW]) // BLOCK_KEYS)
-
-    runs = follow_runs(divider.divide(layout), narrow)
-    *whole, last = [sum(blocks(narrow[index]) for index in run) for run in runs]
-    assert set(whole) == {-(-sum(map(blocks, narrow)) // 132)} and last <= whole[0]
 
 
 def test_exact_work_is_never_split():
@@ -202,7 +159,6 @@ EXTREMES = {
 @pytest.mark.parametrize("name", EXTREMES)
 def test_extreme_steps_keep_within_the_limits(name, heads):
     check(divider_for(*heads), EXTREMES[name])
-    check(with_runs(divider_for(*heads)), EXTREMES[name])
 
 
 def test_a_lone_long_row_is_spread_over_programs():

@@ -17,7 +17,7 @@ from headrace.kernels.operands import Heads, Paging, Tokens
 _WIDE_COUNT, _NARROW_COUNT, _MEMBERS_START, _HEADER = map(
     tl.constexpr, (layout.WIDE_COUNT, layout.NARROW_COUNT, layout.MEMBERS_START, layout.HEADER)
 )
-_FIRST, _COUNT, _ROW, _LOW, _HIGH, _PART, _FIRST_PART, _PARTS, _SPLITS, _NEXT, _FIELDS = map(
+_FIRST, _COUNT, _ROW, _LOW, _HIGH, _PART, _FIRST_PART, _PARTS, _SPLITS, _FIELDS = map(
     tl.constexpr, range(layout.FIELDS + 1)
 )
 # Finite, so that a token that has seen no key yet gives no NaN.

@@ -9,13 +9,11 @@ from torch import Tensor
 from headrace.kernels.accelerator import Chip
 from headrace.kernels.gpu import attention, hopper
 from headrace.kernels.gpu.attention import Blocks, Problem
-from headrace.kernels.gpu.runs import RunDivider
+from headrace.kernels.gpu.work import Divider
 from headrace.kernels.operands import Heads, Paging, Tokens
 
 _NARROW_PROGRAMS = 16  # the most for each multiprocessor
 _LONE_ROWS, _FEW_ROWS = 4, 96
-# The padded tokens of the steps that `narrow.cu` serves: none, until it has run on a GPU.
-_RUN_SIZES = range(0)
 
 
 def _blocks(chip: Chip, heads: Heads, dtype: torch.dtype, exact: bool) -> tuple[Blocks, Blocks]:
@@ -40,16 +38,15 @@ class PagedAttention:
     ) -> None:
         self.wide, self.narrow = _blocks(chip, heads, dtype, exact)
         group = heads.query_heads // heads.kv_heads
-        self.hopper = None if exact else hopper.load_attention(chip, dtype, heads)
-        self.divider = RunDivider(
+        self.divider = Divider(
             heads,
             chip.multiprocessors,
             wide_tokens=self.wide.queries // group,
             narrow_tokens=self.narrow.queries // group,
             narrow_keys=self.narrow.keys,
             exact=exact,
-            sizes=_RUN_SIZES if self.hopper and hopper.takes_runs(heads) else range(0),
         )
+        self.hopper = None if exact else hopper.load_attention(chip, dtype, heads)
         self.lone = self.hopper and hopper.LoneAttention(chip, device, heads)
         self._chip = chip
         self._heads = heads
@@ -78,13 +75,11 @@ class PagedAttention:
         tuned = self.hopper if self.hopper and self.hopper.handles(problem) else None
         if tuned and self.lone and self.lone.handles(problem):
             self.lone(problem)
-            return out
-        if divider.has_wide(count):
-            (tuned.attend_wide if tuned else self._attend_wide)(problem)
-        if tuned and count in divider.sizes:
-            tuned.attend_runs(problem, self._arrivals)
+        elif divider.has_wide(count):
+            (tuned or self._attend_wide)(problem)
+            self._attend_narrow(problem, beside=tuned is not None)
         else:
-            self._attend_narrow(problem, beside=tuned is not None and divider.has_wide(count))
+            self._attend_narrow(problem, beside=False)
         return out
 
     def _attend_narrow(self, problem: Problem, beside: bool) -> None:

@@ -12,8 +12,8 @@ The last of its narrow items to finish waits for the wide ones, and merges the p
 
     work = header | wide items | narrow items | members: (token, first part) pairs
 
-Items are sorted longest first, unless `runs.py` links them. A wide item with `PART` -1 covers its
-consecutive tokens whole; any other takes its tokens from the members.
+Items are sorted longest first. A wide item with `PART` -1 covers its consecutive tokens whole;
+any other takes its tokens from the members.
 """
 
 from collections.abc import Sequence
@@ -27,8 +27,8 @@ from headrace.kernels.operands import Heads, Layout, Prefix
 
 Ints: TypeAlias = NDArray[np.int32]
 
-WIDE_COUNT, NARROW_COUNT, MEMBERS_START, RUN_COUNT, HEADER = range(5)
-FIRST, COUNT, ROW, LOW, HIGH, PART, FIRST_PART, PARTS, SPLITS, NEXT, FIELDS = range(11)
+WIDE_COUNT, NARROW_COUNT, MEMBERS_START, HEADER = 0, 1, 2, 4
+FIRST, COUNT, ROW, LOW, HIGH, PART, FIRST_PART, PARTS, SPLITS, FIELDS = range(10)
 
 _OPEN_END = 2**30
 _WIDE_KEYS = 128  # leads are cut at multiples of this
@@ -53,35 +53,15 @@ class _Leads(NamedTuple):
     parts: Ints  # by row: how many parts they give each token
 
 
-class Pieces(NamedTuple):
-    """Tiles of a row's tokens, cut along their keys: a piece for each narrow item, in order."""
-
-    splits: Ints  # by tile: its pieces
-    tiles: Ints  # by piece, like the next four
-    nth: Ints  # among its tile's
-    lows: Ints  # from the tile's first key
-    highs: Ints
-    nexts: Ints
-    runs: int
-
-
-def ceil(values: Ints, divisors: Ints | int) -> Ints:
+def _ceil(values: Ints, divisors: Ints | int) -> Ints:
     return (values + (divisors - 1)) // divisors
 
 
-def spread(sizes: Ints) -> tuple[Ints, Ints]:
+def _spread(sizes: Ints) -> tuple[Ints, Ints]:
     """For `sizes[i]` entries of each i: the owner of each entry, and its index among those."""
     owners = np.arange(len(sizes), dtype=np.int32).repeat(sizes)
     starts = sizes.cumsum(dtype=np.int32) - sizes
     return owners, np.arange(len(owners), dtype=np.int32) - starts[owners]
-
-
-def _first_parts(narrow: Ints, tokens: Ints, padded_tokens: int) -> Ints:
-    """Of these tokens, which are among those of the narrow items."""
-    by_token = np.zeros(padded_tokens, np.int32)
-    items, nth = spread(narrow[:, COUNT])
-    by_token[narrow[items, FIRST] + nth] = narrow[items, FIRST_PART] + nth * narrow[items, PARTS]
-    return by_token[tokens]
 
 
 @dataclass
@@ -130,20 +110,23 @@ class Divider:
         if leads is not None:
             ends, lead_parts = leads.ends, leads.parts
             wide &= ends == 0
-        narrow, runs = self._narrow_items(layout, firsts, wide, ends, lead_parts, max_splits)
+        narrow, first_parts, parts = self._narrow_items(
+            layout, firsts, wide, ends, lead_parts, max_splits
+        )
         wide_items = self._prompt_items(layout, firsts, wide)
         members = np.empty(0, np.int32)
         if leads is not None:
             wide_items = np.concatenate([wide_items, leads.items])
-            tokens = firsts[leads.member_rows] + leads.member_offsets
-            members = np.stack([tokens, _first_parts(narrow, tokens, layout.padded_tokens)], 1)
+            rows, offsets = leads.member_rows, leads.member_offsets
+            members = np.stack(
+                [firsts[rows] + offsets, first_parts[rows] + offsets * parts[rows]], 1
+            )
         if len(wide_items) > 1:
             keys = wide_items[:, HIGH] - wide_items[:, LOW]
             wide_items = wide_items[np.argsort(-keys, kind="stable")]
-        header = len(wide_items), len(narrow), HEADER + wide_items.size + narrow.size, runs
+        header = len(wide_items), len(narrow), HEADER + wide_items.size + narrow.size, 0
         pieces = np.array(header, np.int32), wide_items.ravel(), narrow.ravel(), members.ravel()
-        parts = narrow[:, FIRST_PART] + narrow[:, PARTS] * narrow[:, COUNT]
-        return np.concatenate(pieces), int(parts.max(initial=0))
+        return np.concatenate(pieces), int(parts @ layout.counts)
 
     def _wide_rows(self, layout: Layout) -> NDArray[np.bool_]:
         limit = 2 * self.narrow_tokens if self.has_wide(layout.padded_tokens) else _OPEN_END
@@ -152,7 +135,7 @@ class Divider:
     def _prompt_items(self, layout: Layout, firsts: Ints, wide: NDArray[np.bool_]) -> Ints:
         if not wide.any():
             return np.empty((0, FIELDS), np.int32)
-        owners, tiles = spread(ceil(layout.counts, self.wide_tokens) * wide)
+        owners, tiles = _spread(_ceil(layout.counts, self.wide_tokens) * wide)
         offsets = tiles * self.wide_tokens
         left = layout.counts[owners] - offsets
         items = np.zeros((len(owners), FIELDS), np.int32)
@@ -172,45 +155,40 @@ class Divider:
         ends: Ints,
         lead_parts: Ints,
         max_splits: int,
-    ) -> tuple[Ints, int]:
-        """The items, and the runs that they form."""
-        rows, nth = spread(ceil(layout.counts, self.narrow_tokens) * ~wide)
+    ) -> tuple[Ints, Ints, Ints]:
+        """The items; and by row, its first part and the parts of each of its tokens, or 0."""
+        tiles = _ceil(layout.counts, self.narrow_tokens) * ~wide
         spans = layout.lengths - ends
         if self.heads.window is not None:
             spans = np.minimum(spans, self.heads.window + layout.counts)
-        pieces = self._cut(spans[rows], max_splits, layout.padded_tokens)
+        fair_keys = max(int((spans * tiles).sum()) // self.wanted_items, self.min_split_keys)
+        splits = np.minimum(_ceil(spans, fair_keys), max_splits)
+        split_keys = _ceil(spans, splits * self.narrow_keys) * self.narrow_keys
+        splits = _ceil(spans, split_keys)
+        parts = lead_parts + splits
+        parts *= (parts > 1) & ~wide
+        own_parts = parts * layout.counts
+        first_parts = own_parts.cumsum(dtype=np.int32) - own_parts
 
-        offsets, lows = nth * self.narrow_tokens, (layout.lengths - spans)[rows]
-        counts = np.minimum(layout.counts[rows] - offsets, self.narrow_tokens)
-        led = lead_parts[rows]
-        parts = led + pieces.splits
-        parts *= parts > 1
-        own_parts = parts * counts
+        order = np.argsort(-split_keys, kind="stable")
+        owners, within = _spread((tiles * splits)[order])
         columns = (
-            firsts[rows] + offsets, counts, layout.rows[rows], lows, lows,
-            led, own_parts.cumsum(dtype=np.int32) - own_parts, parts, pieces.splits, nth,
+            firsts, layout.counts, layout.rows, layout.lengths - spans, split_keys,
+            lead_parts, first_parts, parts, splits,
         )  # fmt: skip
-        items = np.array(columns)[:, pieces.tiles]
-        items[LOW] += pieces.lows
+        items = np.array(columns)[:, order[owners]]
+        tile, split = np.divmod(within, items[SPLITS])
+        offsets = tile * self.narrow_tokens
+        items[FIRST] += offsets
+        items[COUNT] = np.minimum(items[COUNT] - offsets, self.narrow_tokens)
+        items[LOW] += split * items[HIGH]
         # Lengths are only bounds, so the first and last splits are open-ended.
-        is_last = pieces.nth + 1 == items[SPLITS]
-        items[HIGH] = np.where(is_last, _OPEN_END, items[HIGH] + pieces.highs)
+        items[HIGH] = np.where(split + 1 == items[SPLITS], _OPEN_END, items[LOW] + items[HIGH])
         if self.heads.window is not None:
-            items[LOW] *= pieces.nth > 0
-        items[PART] += pieces.nth
-        items[NEXT] = pieces.nexts
-        return items.T, pieces.runs
-
-    def _cut(self, spans: Ints, max_splits: int, padded_tokens: int) -> Pieces:
-        """Only tiles with more than their fair share of keys are cut, into equal pieces."""
-        fair_keys = max(int(spans.sum()) // self.wanted_items, self.min_split_keys)
-        splits = np.minimum(ceil(spans, fair_keys), max_splits)
-        split_keys = ceil(spans, splits * self.narrow_keys) * self.narrow_keys
-        splits = ceil(spans, split_keys)
-        order = np.argsort(-split_keys, kind="stable").astype(np.int32)
-        places, nth = spread(splits[order])
-        keys = split_keys[tiles := order[places]]
-        return Pieces(splits, tiles, nth, nth * keys, (nth + 1) * keys, np.zeros_like(nth), 0)
+            items[LOW] *= split > 0
+        items[PART] += split
+        items[FIRST_PART] += offsets * items[PARTS]
+        return items.T, first_parts, parts
 
     def _choose_leads(self, layout: Layout) -> _Leads | None:
         if not self.has_wide(layout.padded_tokens) or self.heads.window is not None:
@@ -234,7 +212,7 @@ class Divider:
         indexes = wide.nonzero()[0].astype(np.int32)
         if not len(indexes):
             return []
-        programs = ceil(layout.counts[indexes], self.wide_tokens).sum() * self.heads.kv_heads
+        programs = _ceil(layout.counts[indexes], self.wide_tokens).sum() * self.heads.kv_heads
         if 2 * programs > self.multiprocessors:
             return []
         ends = (layout.lengths - layout.counts)[indexes] // _WIDE_KEYS * _WIDE_KEYS
@@ -247,11 +225,11 @@ class Divider:
     def _plan_leads(self, layout: Layout, leads: Sequence[Prefix]) -> _Leads:
         starts, stops = np.array([(lead.start, lead.end) for lead in leads], np.int32).T
         rows = np.concatenate([lead.members for lead in leads])
-        owners, offsets = spread(layout.counts[rows])
+        owners, offsets = _spread(layout.counts[rows])
         tokens = np.array([layout.counts[lead.members].sum() for lead in leads], np.int32)
-        tiles = ceil(tokens, self.wide_tokens)
+        tiles = _ceil(tokens, self.wide_tokens)
         split_keys = self._lead_split_keys(stops - starts, tiles)
-        splits = ceil(stops - starts, split_keys)
+        splits = _ceil(stops - starts, split_keys)
 
         ends, parts = np.zeros((2, len(layout.rows)), np.int32)
         earlier_parts, table_rows = np.empty((2, len(leads)), np.int32)
@@ -261,7 +239,7 @@ class Divider:
             parts[lead.members] += splits[index]
             ends[lead.members] = lead.end
 
-        of_lead, within = spread(tiles * splits)
+        of_lead, within = _spread(tiles * splits)
         split, tile = np.divmod(within, tiles[of_lead])
         items = np.zeros((len(of_lead), FIELDS), np.int32)
         items[:, FIRST] = (tokens.cumsum() - tokens)[of_lead] + tile * self.wide_tokens
@@ -275,7 +253,7 @@ class Divider:
     def _lead_split_keys(self, lengths: Ints, tiles: Ints) -> int:
         """The length of split that ends soonest, counting whole waves of programs."""
         cuts = np.arange(1, _MAX_LEAD_SPLITS + 1, dtype=np.int32)
-        choices = ceil(np.full_like(cuts, lengths.max()), cuts * _WIDE_KEYS) * _WIDE_KEYS
-        programs = ceil(lengths[None], choices[:, None]) @ tiles * self.heads.kv_heads
-        costs = ceil(programs, self.multiprocessors) * (choices + _LEAD_OVERHEAD_KEYS)
+        choices = _ceil(np.full_like(cuts, lengths.max()), cuts * _WIDE_KEYS) * _WIDE_KEYS
+        programs = _ceil(lengths[None], choices[:, None]) @ tiles * self.heads.kv_heads
+        costs = _ceil(programs, self.multiprocessors) * (choices + _LEAD_OVERHEAD_KEYS)
         return int(choices[costs.argmin()])

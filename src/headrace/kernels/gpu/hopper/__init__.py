@@ -1,7 +1,7 @@
 """Kernels in CUDA C++ for what Triton cannot reach on Hopper chips (H100, H200)."""
 
 from headrace.kernels.gpu.hopper import gated, grouped, nibble_tiles, nibbles, streamed
-from headrace.kernels.gpu.hopper.attention import Attention, load_attention, takes_runs
+from headrace.kernels.gpu.hopper.attention import Attention, load_attention
 from headrace.kernels.gpu.hopper.lone import LoneAttention
 from headrace.kernels.gpu.hopper.nvrtc import usable
 
@@ -14,6 +14,5 @@ __all__ = [
     "nibble_tiles",
     "nibbles",
     "streamed",
-    "takes_runs",
     "usable",
 ]

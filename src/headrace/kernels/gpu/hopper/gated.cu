@@ -34,7 +34,7 @@ struct Tiles {
   }
 };
 
-using Ring = StageRing<STAGES, kStageBytes, 2 * kOutgoingBytes>;
+using Ring = ProductRing<STAGES, kStageBytes, 2 * kOutgoingBytes>;
 
 DEVICE void fetch_weights(const Arguments& a, const Ring& ring, int output, int input) {
   int side = blockIdx.x % 2;

@@ -35,7 +35,7 @@ struct Tiles {
   }
 };
 
-using Ring = StageRing<kStages, kStageBytes, kHeight * kOutgoingRowBytes>;
+using Ring = ProductRing<kStages, kStageBytes, kHeight * kOutgoingRowBytes>;
 
 DEVICE void fetch(const Arguments& a, Ring ring) {
   int row = threadIdx.x / 8, chunk = threadIdx.x % 8;

@@ -43,7 +43,6 @@ DEVICE float4 unpack(uint2 pairs) {
   return {low.x, low.y, high.x, high.y};
 }
 DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-DEVICE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
 
 DEVICE u32 multiply_pairs(u32 a, u32 b) {
   asm("mul.rn." ELEMENT "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
@@ -158,10 +157,6 @@ DEVICE void load_matrices(u32* m, u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory");
 }
-DEVICE void load_transposed(u32* m, u32 row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory");
-}
 
 // Whatever lies outside the matrix arrives as zeros.
 DEVICE void copy_box(u32 target, const TensorMap* map, int column, int row, u32 barrier) {
@@ -225,13 +220,6 @@ DEVICE float4 load_at_once(const float4* source) {
   asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "l"(source) : "memory");
   return v;
-}
-
-// The count before. Whoever counts later sees what this thread had written or seen.
-DEVICE int count_arrival(int* counter) {
-  int before;
-  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
-  return before;
 }
 
 DEVICE void prefetch_near(const void* source) {

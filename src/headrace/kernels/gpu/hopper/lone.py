@@ -6,13 +6,14 @@ from functools import cache
 import torch
 
 from headrace.kernels.accelerator import Chip
+from headrace.kernels.gpu import work
 from headrace.kernels.gpu.attention import Problem
 from headrace.kernels.gpu.hopper import nvrtc
-from headrace.kernels.gpu.hopper.attention import constants
 from headrace.kernels.operands import Heads
 
 _THREADS, _MOST_GROUP, _MOST_SPLITS = 256, 8, 32
 _ARGUMENTS = struct.Struct("9Qif")
+_WORK_NAMES = "NARROW_COUNT HEADER ROW HIGH"
 
 
 class LoneAttention:
@@ -39,7 +40,13 @@ class LoneAttention:
 
 
 def build(dtype: torch.dtype, heads: Heads, page_size: int) -> bytes:
-    return nvrtc.build("lone.cu", dtype, constants(heads) | {"PAGE": page_size})
+    constants = {
+        "DIM": heads.head_dim,
+        "KV_HEADS": heads.kv_heads,
+        "GROUP": heads.query_heads // heads.kv_heads,
+        "PAGE": page_size,
+    } | {name: getattr(work, name) for name in _WORK_NAMES.split()}
+    return nvrtc.build("lone.cu", dtype, constants)
 
 
 @cache

@@ -1,6 +1,6 @@
 // Shared memory holds the stages, results on their way out, and two barriers for each stage.
 template <int kCount, int kBytes, int kOutgoing>
-struct StageRing {
+struct ProductRing {
   u32 shared;
   int stage = 0, parity = 0;
 

@@ -5,10 +5,26 @@
 // multiprocessor and walks the items, fetching for the next while it finishes this one. Scores are
 // in base 2.
 
+constexpr int kBoxKeys = 16;
+constexpr int kPanels = DIM / 64;
+constexpr int kQueryHeads = GROUP * KV_HEADS;
+constexpr float kFloor = -1e30f;
+constexpr float kLn2 = 0.6931471805599453f;
 constexpr int kTileKeys = 128;
 constexpr int kPanelBytes = kTileKeys * 128;
 constexpr int kTileBytes = kPanels * kPanelBytes;
 constexpr int kComputeWarps = 8;
+
+struct Arguments {
+  TensorMap slot_map;
+  const u16 *queries, *slots;
+  const int *table, *work, *places, *visible;
+  const u64* ancestors;
+  u16* out;
+  float *lse, *parts, *part_lse;
+  int query_stride, row_pages, page_size, slot_count;
+  float scale;
+};
 
 // Going back and forth over the jobs, which are sorted by length, evens out the programs.
 #define FOR_EACH_JOB(index)                                                                  \
@@ -20,6 +36,30 @@ constexpr int kComputeWarps = 8;
 DEVICE int key_slot(const Arguments& a, const int* page_ids, int part, u32 key) {
   return (page_ids[key / a.page_size] * 2 * KV_HEADS + part) * a.page_size + key % a.page_size;
 }
+
+// One query's softmax, which four threads hold. `sums` is laid out as a product leaves it.
+struct Result {
+  const float* sums;
+  float share, level;
+
+  DEVICE Result(const float* sums, float mass, float peak) : sums(sums) {
+    mass += __shfl_xor_sync(~0u, mass, 1);
+    mass += __shfl_xor_sync(~0u, mass, 2);
+    share = mass == 0 ? 0 : __frcp_rn(mass), level = peak + __log2f(mass);
+  }
+  DEVICE void write_part(const Arguments& a, u64 cell) const {
+    float2* target = (float2*)(a.parts + cell * DIM) + threadIdx.x % 4;
+    UNROLL for (int j = 0; j < DIM / 8; j++)
+      target[4 * j] = make_float2(sums[4 * j] * share, sums[4 * j + 1] * share);
+    if (threadIdx.x % 4 == 0) a.part_lse[cell] = level;
+  }
+  DEVICE void write_whole(const Arguments& a, u64 cell) const {
+    u32* target = (u32*)(a.out + cell * DIM) + threadIdx.x % 4;
+    UNROLL for (int j = 0; j < DIM / 8; j++)
+      target[4 * j] = pack(sums[4 * j] * share, sums[4 * j + 1] * share);
+    if (a.lse && threadIdx.x % 4 == 0) a.lse[cell] = level * kLn2;
+  }
+};
 
 // An item for one KV head, with its range cut to what its tokens really see.
 struct Job {
