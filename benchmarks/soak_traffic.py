@@ -144,8 +144,11 @@ class Clients(Caller):
 
     async def session(self):
         name = await self.post("/open_session", {})
-        body = self.body(max_new_tokens=8) | {"session_params": {"id": name}}
-        await self.post("/generate", body)
+        turn, adapter = {"id": name}, self.random.choice([None, "kept"])
+        for text in (self.text(), " And then?"):
+            own = {"text": text, "stream": False, "session_params": turn, "lora_path": adapter}
+            reply = await self.post("/generate", self.body(max_new_tokens=8) | own)
+            turn["rid"] = reply["meta_info"]["id"]
         await self.post("/close_session", {"session_id": name})
 
     async def disconnect(self):

@@ -13,7 +13,7 @@ from headrace.core.adapters import parse_sources
 from headrace.core.conflicts import EXCLUDES, NEEDS
 from headrace.core.errors import LaunchError
 from headrace.core.flags import flag_of
-from headrace.core.options import FIELD_OF
+from headrace.core.options import FIELD_OF, without_secrets
 from headrace.lang import runtime
 
 
@@ -121,8 +121,8 @@ def test_a_bad_file_says_where(tmp_path, text, words):
 def test_args_survive_copying_and_hide_their_keys():
     args = ServerArgs("m", api_key="marker", admin_api_key="marker", disable_cuda_graph=True)
     assert args.disable_decode_cuda_graph and args.disable_prefill_cuda_graph
-    assert "marker" not in f"{args} {args.public()}"
-    assert ServerArgs(**args.public()) == dataclasses.replace(
+    assert "marker" not in f"{args} {without_secrets(args)}"
+    assert ServerArgs(**without_secrets(args)) == dataclasses.replace(
         args, api_key=None, admin_api_key=None
     )
 

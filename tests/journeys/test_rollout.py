@@ -53,6 +53,21 @@ def requests_in(server):
     return load["num_running_reqs"] + load["num_waiting_reqs"]
 
 
+def test_a_completion_that_waited_for_an_update_names_the_new_version(server):
+    def rename(version):
+        server.call("/update_weight_version", {"new_version": version, "abort_all_requests": False})
+
+    before = server.call("/get_weight_version").json["weight_version"]
+    server.call("/pause_generation", {"mode": "in_place"})
+    with closing(server.open("/v1/completions", {"prompt": PROMPT})) as waiting:
+        eventually(lambda: requests_in(server))
+        rename("later")
+        server.call("/continue_generation", {})
+        reply = json.load(waiting.getresponse())
+    rename(before)
+    assert reply["metadata"] == {"weight_version": "later"}
+
+
 def test_rollouts_between_steps_of_training(server, models, tmp_path):
     url = f"http://127.0.0.1:{server.port}"
     line = [sys.executable, "-m", "tests.live.trainer", url, str(models[1]), str(models[0])]

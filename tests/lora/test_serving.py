@@ -1,6 +1,7 @@
 """Adapters as clients meet them: by name, over HTTP and through `Engine`."""
 
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -100,15 +101,21 @@ def test_without_requests_the_engine_and_both_api_processes_rest(server):
     assert_rests(server)
 
 
-def test_unloading_waits_for_open_requests(tuned):
+@pytest.fixture(scope="module")
+def engine(tuned):
+    options = {"enable_lora": True, "max_total_tokens": 4096, "max_running_requests": 4}
+    with headrace.Engine(tuned.base, **options) as engine:
+        yield engine
+
+
+def test_unloading_waits_for_open_requests(engine, tuned):
     def refused():
         try:
             engine.generate("Hi", GREEDY, lora_path="late")
         except ValueError as error:
             return "no adapter named" in str(error)
 
-    options = {"enable_lora": True, "max_total_tokens": 4096, "max_running_requests": 4}
-    with headrace.Engine(tuned.base, **options) as engine, ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool:
         assert engine.load_lora_adapter("late", tuned.paths["plain"]).success
         replies = engine.generate(None, GREEDY, [PROMPT] * 2, lora_path=["late", None])
         assert is_greedy(tuned, "plain", replies[0]["output_ids"])
@@ -118,7 +125,36 @@ def test_unloading_waits_for_open_requests(tuned):
         stream = engine.generate(None, long, PROMPT, lora_path="late", stream=True)
         unloading = pool.submit(engine.unload_lora_adapter, "late")
         eventually(refused)
-        assert unloading.result().loaded_adapters == {}
+        assert "late" not in unloading.result().loaded_adapters
         assert not engine._client.busy
         *_, last = stream
     assert len(last["output_ids"]) == 200 and is_greedy(tuned, "plain", last["output_ids"])
+
+
+def test_a_session_goes_on_under_an_adapter(engine, tuned):
+    assert engine.load_lora_adapter("kept", tuned.paths["plain"]).success
+    turn = {"id": engine.open_session(0)}
+    first = engine.generate(None, GREEDY, PROMPT, lora_path="kept", session_params=turn)
+    turn["rid"] = first["meta_info"]["id"]
+    second = engine.generate(None, GREEDY, [9], lora_path="kept", session_params=turn)
+    assert second["meta_info"]["prompt_tokens"] == len(PROMPT) + 5 + 1
+
+
+def test_unloading_waits_for_a_request_that_is_still_tokenized(engine, tuned, monkeypatch):
+    def held(*arguments):
+        began.set()
+        assert allowed.wait(60)
+        return accept(*arguments)
+
+    client, began, allowed = engine._client, threading.Event(), threading.Event()
+    accept = client._accept
+    monkeypatch.setattr(client, "_accept", held)
+    assert engine.load_lora_adapter("late", tuned.paths["plain"]).success
+    with ThreadPoolExecutor() as pool:
+        replies = pool.submit(engine.generate, None, GREEDY, [PROMPT] * 30, lora_path="late")
+        assert began.wait(60)
+        unloading = pool.submit(engine.unload_lora_adapter, "late")
+        eventually(lambda: "late" not in client.adapters.by_name)
+        allowed.set()
+        assert is_greedy(tuned, "plain", replies.result()[-1]["output_ids"])
+        assert unloading.result().success

@@ -38,12 +38,6 @@ def server(tmp_path_factory):
         assert "Traceback" not in server.log
 
 
-def worker_of(server):
-    children = server.process.children()
-    [worker] = (c for c in children if not gone(c) and "media_workers" in c.cmdline()[-1])
-    return worker
-
-
 def bound(server):
     [request] = server.submitted()
     return request["tokens"], [(each["digest"], each["places"]) for each in request["media"]]
@@ -90,6 +84,12 @@ def test_each_prompt_of_a_batch_has_its_own_images(server):
     assert (len(set(two)), none, one) == (2, [], two[1:])
 
 
+def test_a_session_refuses_media_in_its_first_turn_too(server):
+    body = {"text": "<|vision_start|><image><|vision_end|>", "image_data": DATA}
+    turn = {"session_params": {"id": server.call("/open_session", {}).json}}
+    assert server.call("/generate", body | turn).json["error"]["param"] == "image_data"
+
+
 def test_a_damaged_file_is_refused_by_its_place(server):
     reply = server.call(CHAT, chat(base64.b64encode(saved(picture(3))[:200]).decode()))
     assert reply.status == 400 and "messages[0].content[0]: it cannot" in json.dumps(reply.json)
@@ -97,7 +97,7 @@ def test_a_damaged_file_is_refused_by_its_place(server):
 
 def test_while_a_decoder_is_stuck_text_and_known_images_are_served(server):
     server.call(CHAT, chat(URL))
-    (worker := worker_of(server)).suspend()
+    (worker := server.decoder).suspend()
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(server.call, CHAT, chat(new_url(4)))
         try:
@@ -111,10 +111,10 @@ def test_while_a_decoder_is_stuck_text_and_known_images_are_served(server):
 
 @pytest.mark.slow
 def test_a_dead_decoder_is_replaced_and_none_outlives_the_server(server):
-    (first := worker_of(server)).kill()
+    (first := server.decoder).kill()
     eventually(lambda: not first.is_running())
     assert server.call(CHAT, chat(new_url(5))).status == 200
-    second = worker_of(server)
+    second = server.decoder
     server.process.kill()
     eventually(lambda: gone(second))
 

@@ -7,12 +7,15 @@ from contextlib import ExitStack, closing
 
 import psutil
 import pytest
+import safetensors.torch
 
 from headrace import Engine, Runtime
 from headrace.core.errors import LaunchError
+from headrace.server.bodies import MAX_BODY_BYTES
+from tests.live.tending import tensors_of
 from tests.server.resting import assert_rests
 from tests.server.running import ENDLESS, Server, events_of, eventually, gone
-from tests.tiny import reference_greedy, reference_logprobs, tiny_checkpoint
+from tests.tiny import is_greedy, reference_greedy, reference_logprobs, tiny_checkpoint
 
 REAL = ("-m", "headrace", "serve")
 PARROTS = """
@@ -82,6 +85,25 @@ def test_replicas_pass_for_one_server_and_end_together(tmp_path, tiny_model):
         assert server.process.wait(30) == 1 and "Exiting: replica" in server.log
         eventually(lambda: all(map(gone, family)))
         assert "Traceback" not in server.log and "marker" not in server.log
+
+
+@pytest.mark.slow
+def test_tensors_of_any_size_reach_every_replica(tmp_path, tiny_model):
+    other_model = tiny_checkpoint(tmp_path / "other", seed=1)
+    padded = {"padding": " " * (MAX_BODY_BYTES + 1)}
+    body = safetensors.torch.save(tensors_of(other_model), padded)
+    headers = {"content-type": "application/octet-stream"}
+    prompt, greedy = (
+        list(range(10, 30)),
+        {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True},
+    )
+    flags = "--dp", "2", "--max-total-tokens", "4096", "--dtype", "float32"
+    with Server(tmp_path, tiny_model, *flags, command=REAL) as server:
+        reply = server.until_ready().call("/update_weights_from_tensor", body, headers=headers)
+        assert reply.status == 200, reply.text
+        for rank in (0, 1):
+            tokens = server.generate(None, greedy, input_ids=prompt, routed_dp_rank=rank)
+            assert is_greedy(other_model, prompt, tokens["output_ids"])
 
 
 @pytest.mark.slow

@@ -108,6 +108,13 @@ class Server:
     def engine(self):
         return eventually(self.process.children)[0]
 
+    @property
+    def decoder(self):
+        """The only worker for media."""
+        children = self.process.children()
+        [worker] = (c for c in children if not gone(c) and "media_workers" in c.cmdline()[-1])
+        return worker
+
     def submitted(self, count=1):
         """The last requests that reached the engine."""
         return [json.loads(line) for line in self._requests.read_text().splitlines()[-count:]]

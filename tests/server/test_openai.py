@@ -12,6 +12,7 @@ from tests.server.running import events_of
 # The client calls the completions route deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
+CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello 🦀"}]
 SAID = "user\nHello 🦀"  # the rendered prompt up to its first end token
 
@@ -51,6 +52,21 @@ def test_sampling_fields_reach_the_engine(client, server):
     del sampling["seed"]
     limits = {"max_new_tokens": 3, "min_new_tokens": 1, "stop_token_ids": [END_ID, 9]}
     assert sampling == shared | extra | limits | {"logit_bias": [[5, 2]]}
+
+
+def test_native_names_count_where_openais_are_left_out(client, server):
+    native = {"max_new_tokens": 3, "min_new_tokens": 2}
+    chat(client, extra_body=native)
+    chat(client, max_tokens=5, extra_body=native)
+    limits = [[each["sampling"][name] for name in native] for each in server.submitted(2)]
+    assert limits == [[3, 2], [5, 2]]
+
+
+def test_a_stream_without_tokens_has_the_prompts_ids(server):
+    body = {"messages": HELLO, "max_tokens": 0, "stream": True, "return_token_ids": True}
+    choices = [each["choices"][0] for each in events_of(server.call(CHAT, body).text)]
+    [ids] = (choice["prompt_token_ids"] for choice in choices if "prompt_token_ids" in choice)
+    assert ids == server.submitted()[0]["tokens"]
 
 
 def test_a_seed_repeats_and_differs_by_choice(client, server):

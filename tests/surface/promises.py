@@ -9,13 +9,18 @@ from importlib import import_module
 from pathlib import Path
 
 import headrace
+from headrace.core.flags import flag_of
+from headrace.core.foreign_options import IGNORED_SWITCHES, IGNORED_VALUES
 from headrace.engine.api.adapter_names import AdapterUpdate
 from headrace.engine.api.engine import Flushed, TextSide
 from headrace.engine.api.labels import LabelScores
+from headrace.engine.api.native import GenerateBody
+from headrace.engine.api.vectors import EncodeBody
 from headrace.lang.program import Program
 from headrace.lang.state import Forks
 from headrace.router import app as router
 from headrace.server.app import ROUTERS
+from headrace.text.params import SamplingParams
 from tests.surface.commands import choices, is_shown, parsers
 
 PACKAGE = Path(headrace.__file__).parent
@@ -73,7 +78,15 @@ def _module_name(path):
     return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
 
 
+def _fields():
+    """Python takes these as keywords, and HTTP in a body."""
+    bodies = {"generate": GenerateBody, "encode": EncodeBody, "sampling_params": SamplingParams}
+    for name, body in bodies.items():
+        yield from (f"{name} {field}" for field in body.__struct_fields__)
+
+
 def _flags():
+    yield from (f"headrace serve {flag_of(name)}" for name in (*IGNORED_VALUES, *IGNORED_SWITCHES))
     for command, parser in parsers().items():
         for action in parser._actions:
             if is_shown(action):
@@ -89,7 +102,8 @@ def promises():
         "python": _python(),
         "module": map(_module_name, runnable),
         "flag": _flags(),
-        "route": (f"{method} {route.path}" for route in routes for method in route.methods),
+        "field": _fields(),
+        "route": ["GET /openapi.json", *(f"{m} {r.path}" for r in routes for m in r.methods)],
         "router": (*router.PROBES, *router.WORKER_ROUTES),
     }
     return {f"{kind}: {line}" for kind, lines in groups.items() for line in lines}

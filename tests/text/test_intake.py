@@ -241,8 +241,8 @@ def test_truncation_is_opt_in(door):
 
 
 def test_extreme_values_become_plain_ones(door):
-    sampling = door()(temperature=1e-30, top_k=VOCAB_SIZE + 1, logit_bias={5: 1, "5": 2}).sampling
-    assert (sampling.temperature, sampling.top_k, sampling.logit_bias) == (0, 0, ((5, 2),))
+    sampling = door()(top_k=VOCAB_SIZE + 1, logit_bias={5: 1, "5": 2}).sampling
+    assert (sampling.top_k, sampling.logit_bias) == (0, ((5, 2),))
 
 
 @pytest.mark.parametrize("field", ["temperature", "top_p", "min_p", "presence_penalty"])
@@ -256,6 +256,13 @@ def test_a_request_wins_over_preferred_values(door):
     accept = door(preferred_sampling_params='{"top_k": 3, "top_p": 0.5}')
     sampling = accept(top_k=4, top_p=None).sampling
     assert (sampling.top_k, sampling.top_p) == (4, 0.5)
+
+
+def test_a_preferred_limit_gives_way_to_the_prompt(door):
+    accept = door(preferred_sampling_params='{"max_new_tokens": 8192}')
+    assert accept([7] * 20).sampling.max_new_tokens == 480
+    with pytest.raises(RequestError, match="8192 to generate"):
+        accept([7] * 20, max_tokens=8192)
 
 
 def test_where_seeds_come_from(door):

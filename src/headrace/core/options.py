@@ -366,22 +366,13 @@ class ServerArgs:
         if self.nnodes > 1 and (self.dist_init_addr or self.distributed_executor_backend != "ray"):
             first_node(self)
 
-    @property
-    def node_ranks(self) -> int:
-        """How many ranks each machine has. They are consecutive."""
-        return self.tp_size * self.pp_size // self.nnodes
-
-    def public(self) -> dict[str, Any]:
-        """Every option but the keys: safe to show, and enough for `ServerArgs(**...)`."""
-        return {name: value for name, value in vars(self).items() if name not in SECRETS}
-
     def url(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"{'https' if self.ssl_certfile else 'http'}://{host}:{self.port}"
 
     def __repr__(self) -> str:
         defaults = {spec.name: spec.default for spec in fields(self)}
-        chosen = (f"{k}={v!r}" for k, v in self.public().items() if v != defaults[k])
+        chosen = (f"{k}={v!r}" for k, v in without_secrets(self).items() if v != defaults[k])
         return f"ServerArgs({', '.join(chosen)})"
 
 
@@ -393,6 +384,16 @@ FIELD_OF = {
     for spec in fields(ServerArgs)
     for spelling in (spec.name, *spec.metadata["aliases"])
 }
+
+
+def without_secrets(args: ServerArgs) -> dict[str, Any]:
+    """Every option but the keys: safe to show, and enough for `ServerArgs(**...)`."""
+    return {name: value for name, value in vars(args).items() if name not in SECRETS}
+
+
+def node_ranks(args: ServerArgs) -> int:
+    """How many ranks each machine has. They are consecutive."""
+    return args.tp_size * args.pp_size // args.nnodes
 
 
 def first_node(args: ServerArgs) -> tuple[str, int]:

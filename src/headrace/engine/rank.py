@@ -11,7 +11,7 @@ import torch
 from msgspec import Struct
 
 from headrace.core.capacity import Capacity
-from headrace.core.options import ServerArgs
+from headrace.core.options import ServerArgs, node_ranks, without_secrets
 from headrace.decoding import Grammars, Sampler
 from headrace.decoding.processors import Processors, load_processors
 from headrace.engine.features import speculation
@@ -103,7 +103,7 @@ def _open_other(args: ServerArgs, model_path: str, load_format: str | None) -> C
     if load_format or args.load_format == "remote_instance":
         changes["load_format"] = load_format or "auto"
         changes["remote_instance_weight_loader_seed_instance_ip"] = None
-    return open_model(ServerArgs(**args.public() | changes))
+    return open_model(ServerArgs(**without_secrets(args) | changes))
 
 
 class Rank:
@@ -172,7 +172,7 @@ class Rank:
         self._drafts = everyone[mesh.sampling_rank].drafts
         if not self._needs_whole_output():
             self._model.defer_last_mlp()
-        on_node = everyone[args.node_rank * args.node_ranks :][: args.node_ranks]
+        on_node = everyone[args.node_rank * node_ranks(args) :][: node_ranks(args)]
         self._on_device = on_node * args.dp_size if share_device(args, ops.device) else [own]
 
     def agree_on_capacity(self, run_trial: Callable[[RankParts], None]) -> Capacity:
@@ -296,7 +296,7 @@ class Rank:
         before = runtime(device).memory_allocated(device)
         runtime(device).reset_peak_memory_stats(device)
         changes: dict[str, Any] = {"disable_cuda_graph": True, "max_queued_requests": None}
-        run_trial(self.assemble(outline, ServerArgs(**self._args.public() | changes)))
+        run_trial(self.assemble(outline, ServerArgs(**without_secrets(self._args) | changes)))
         step_bytes = runtime(device).max_memory_allocated(device) - before
         gc.collect()
         runtime(device).empty_cache()

@@ -17,7 +17,7 @@ import msgspec
 from headrace.core.adapters import parse_sources
 from headrace.core.errors import LaunchError
 from headrace.core.flags import flag_of, variable_of
-from headrace.core.options import SECRETS, ServerArgs
+from headrace.core.options import SECRETS, ServerArgs, without_secrets
 from headrace.lang.endpoint import RuntimeEndpoint
 from headrace.lang.errors import ProgramError
 
@@ -99,7 +99,7 @@ def _flags(args: ServerArgs) -> list[str]:
     """The command line that gives these options, but for the keys."""
     adapters = msgspec.to_builtins(parse_sources(args.lora_paths))
     words = []
-    for name, value in (args.public() | {"lora_paths": adapters}).items():
+    for name, value in (without_secrets(args) | {"lora_paths": adapters}).items():
         if value is True:
             words.append(flag_of(name))
         elif isinstance(value, list):

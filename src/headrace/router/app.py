@@ -52,7 +52,7 @@ class Workers:
         try:
             if scope["method"] not in _METHODS:
                 raise RequestError("Method Not Allowed", status=405)
-            call = Call(scope, await read_body(scope, receive, self.args.max_payload_size))
+            call = Call(scope, await read_body(scope, receive, self.body_limit(scope["path"])))
             if endpoint := self.endpoint_of(call):
                 response = await endpoint(call)
             elif self.draining:
@@ -65,6 +65,9 @@ class Workers:
             self.metrics.count(error.status)
             response = error_response(error)
         await response(scope, receive, send)
+
+    def body_limit(self, path: str) -> int:
+        return self.args.max_payload_size
 
     def endpoint_of(self, call: Call) -> Endpoint | None:
         return self.endpoints.get(call.path)

@@ -8,6 +8,7 @@ import os
 import secrets
 import signal
 import socket
+import sys
 import time
 from dataclasses import replace
 
@@ -129,6 +130,9 @@ class _Replicas(Workers):
         self.endpoints |= dict.fromkeys(("/health", "/ping"), self.readiness)
         self.endpoints |= dict.fromkeys(("/ready", "/health_generate"), self._probe_all)
         self.endpoints |= dict.fromkeys(("/server_info", "/get_server_info"), self._server_info)
+
+    def body_limit(self, path: str) -> int:
+        return sys.maxsize if path == "/update_weights_from_tensor" else super().body_limit(path)
 
     def at_work(self) -> list[Worker]:
         return self.fleet.workers

@@ -14,6 +14,7 @@ from headrace.core.errors import RequestError
 from headrace.engine.api.allowance import Allowance
 from headrace.engine.api.client import Client
 from headrace.engine.api.generation import Generation, Sequence
+from headrace.engine.api.preparations import Preparation
 from headrace.server.bodies import until_disconnect
 from headrace.server.replies import DONE, error_fields, event, json_response
 from headrace.text.intake import Job
@@ -54,8 +55,17 @@ class Writer(ABC):
         return b""
 
 
-async def answer(request: Request, jobs: list[Job], writer: Writer, *, streamed: bool) -> Response:
-    generation = await client_of(request).generate(jobs, streamed=streamed, allowance=Allowance())
+async def answer(
+    request: Request,
+    jobs: list[Job],
+    writer: Writer,
+    *,
+    streamed: bool,
+    within: Preparation | None = None,
+) -> Response:
+    generation = await client_of(request).generate(
+        jobs, streamed=streamed, allowance=Allowance(), within=within
+    )
     return (
         _StreamResponse(generation, writer)
         if streamed

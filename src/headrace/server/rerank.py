@@ -54,7 +54,7 @@ async def rerank(request: Request) -> Response:
     def whole(sequences: list[Sequence]) -> list[dict[str, Any]]:
         sequences, scores = scored(sequences)
         return [
-            {"score": scores[n], "index": n, "meta_info": meta_info(client, sequences[n])}
+            {"score": scores[n], "index": n, "meta_info": meta_info(sequences[n])}
             | ({"document": body.documents[n]} if body.return_documents else {})
             for n in sorted(range(len(scores)), key=lambda n: -scores[n])[: body.top_n]
         ]

@@ -52,6 +52,7 @@ class Job(Struct, frozen=True, kw_only=True):
     grammar_field: str | None = None  # and its grammar, if `params` has it by another name
     params: dict[str, Any]
     rid: str
+    index: int = 0  # among its call's prompts, for a route that has to find it again
     defaults: dict[str, Any] = {}  # the route's own, beneath everything else
     logprobs: Logprobs | None = None
     hidden: Literal["output", "all"] | None = None  # whose hidden states to report
@@ -230,6 +231,8 @@ class Intake:
         asked = params.max_new_tokens
         if isinstance(asked, int):
             least = most = asked
+            if job.params.keys().isdisjoint(("max_new_tokens", "max_tokens")):
+                least = min(asked, 1)  # a default gives way to the prompt
         else:
             least, most = 1, DEFAULT_NEW_TOKENS if isinstance(asked, UnsetType) else self.max_tokens
         if self._args.allow_auto_truncate:

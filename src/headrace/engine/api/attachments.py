@@ -68,7 +68,7 @@ class Attachments:
             self._workers.close()
 
     async def prepare(self, jobs: list[Job]) -> list[Job]:
-        """The jobs with their `media`. One that has none stays the same object."""
+        """The jobs with their `media`."""
         if self.family is None and not any(job.attachments for job in jobs):
             return jobs
         checked = [self._checked(job) for job in jobs]
@@ -89,8 +89,8 @@ class Attachments:
             if counts[each.kind] > (most := self._limits[each.kind]):
                 flag = "--limit-mm-data-per-request"
                 raise _about(each, f"a request may have {most} of kind {each.kind} ({flag})")
-            if job.history is not None or not isinstance(job.prompt, str | list | Chat):
-                raise _about(each, "media cannot be combined with a session or input_embeds")
+            if not isinstance(job.prompt, str | list | Chat):
+                raise _about(each, "media cannot be combined with input_embeds")
         return given
 
     async def _prepare(self, job: Job, given: list[Attachment]) -> Job:

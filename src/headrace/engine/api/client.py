@@ -39,6 +39,7 @@ from headrace.engine.api.attachments import Attachments
 from headrace.engine.api.generation import Generation, Sequence
 from headrace.engine.api.link import Link, SpareLink
 from headrace.engine.api.peers import Peers
+from headrace.engine.api.preparations import Preparation, Preparations
 from headrace.engine.api.score_loans import ScoreLoans
 from headrace.engine.api.sessions import Sessions
 from headrace.engine.api.turns import Turns
@@ -85,16 +86,12 @@ class Client:
         self.meter = Meter(_witnesses(args, self.tokenizer))
         self.sessions = Sessions(args.api_processes)
         self.weights = WeightCalls(args, self.peers, self.call, self._relabel)
-        self.adapters = AdapterNames(
-            args,
-            self.peers,
-            self.call,
-            in_use=lambda: (each.order.request.adapter for each in self._live.values()),
-        )
+        self.adapters = AdapterNames(args, self.peers, self.call, self._adapters_in_use)
         self._loans = ScoreLoans(args, self._send, lambda: self.intake.new_key())
         self._link = link
         self._commands: Codec[Command] = Codec(Command)
         self._events: Codec[Event] = Codec(Event)
+        self._preparations = Preparations()
         self._live: dict[int, Sequence] = {}
         self._live_rids: Counter[str] = Counter()
         self._calls: dict[int, asyncio.Future[Reply]] = {}
@@ -152,7 +149,7 @@ class Client:
 
     @property
     def busy(self) -> bool:
-        return bool(self._live)
+        return bool(self._live or self._preparations)
 
     @property
     def current_args(self) -> ServerArgs:
@@ -180,20 +177,34 @@ class Client:
         if self.refusal is not None:
             raise RequestError(self.refusal, status=503)
 
+    def preparing(self) -> contextlib.AbstractContextManager[Preparation]:
+        """Take on a call. It may `generate` within this even once new work is refused."""
+        self.require_service()
+        return self._preparations.open()
+
     async def generate(
-        self, jobs: list[Job], *, streamed: bool, allowance: Allowance | None = None
+        self,
+        jobs: list[Job],
+        *,
+        streamed: bool,
+        allowance: Allowance | None = None,
+        within: Preparation | None = None,
     ) -> Generation:
         """Check every job and submit them all, or raise and submit none."""
+        if within is None:
+            with self.preparing() as own:
+                return await self.generate(jobs, streamed=streamed, allowance=allowance, within=own)
         arrived_s = time.monotonic()
-        self.require_service()
-        jobs = await self.attachments.prepare([*map(self.adapters.resolve, jobs)])
+        within.jobs = [*map(self.adapters.resolve, jobs)]
+        jobs = await self.attachments.prepare(within.jobs)
         if sum(job.effort for job in jobs) <= _INLINE_EFFORT:
             orders = self._accept(jobs, allowance)
         else:
             orders = await asyncio.to_thread(self._accept, jobs, allowance)
-            self.require_service()
         generation = self._submit(orders, streamed)
         self.meter.open(generation.sequences, arrived_s)
+        if within.aborted:
+            self._abort(filter(within.was_aborted, generation.sequences))
         return generation
 
     async def probe(self) -> None:
@@ -206,6 +217,7 @@ class Client:
 
     def abort(self, rid: str | None) -> None:
         """End this process's requests with this id, or all of them."""
+        self._preparations.abort(rid)
         self._abort(s for s in self._live.values() if rid is None or rid in s.names)
 
     async def reading(self) -> Reading:
@@ -279,6 +291,10 @@ class Client:
             sequence.weight_version = self.weights.version
             self._live[sequence.order.request.key] = sequence
         return generation
+
+    def _adapters_in_use(self) -> Iterable[str | None]:
+        yield from self._preparations.adapters()
+        yield from (sequence.order.request.adapter for sequence in self._live.values())
 
     def _relabel(self, version: str) -> None:
         self._receive()  # the old weights' last tokens may not have been read

@@ -5,7 +5,7 @@ This imports little, so that the child starts loading before the parent does.
 
 from concurrent.futures import Future
 
-from headrace.core.options import ENGINE_SECRETS, ServerArgs
+from headrace.core.options import ENGINE_SECRETS, ServerArgs, without_secrets
 from headrace.engine.child import Child
 from headrace.engine.pipe import Pipe, pipe_ends
 
@@ -18,7 +18,7 @@ class Link(Child):
     def __init__(self, args: ServerArgs, module: str = ENGINE_MODULE, processes: int = 1) -> None:
         ours, theirs = zip(*(pipe_ends() for _ in range(processes)), strict=True)
         self.pipe, self.spare = Pipe(ours[0]), ours[1:]
-        options = args.public() | {name: getattr(args, name) for name in ENGINE_SECRETS}
+        options = without_secrets(args) | {name: getattr(args, name) for name in ENGINE_SECRETS}
         super().__init__(module, {"pipes": theirs, "options": options}, theirs)
 
     def close(self, grace_s: float = 0.0) -> None:

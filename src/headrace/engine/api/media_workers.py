@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
 from headrace.core.errors import LaunchError, RequestError
-from headrace.core.options import ServerArgs
+from headrace.core.options import ServerArgs, without_secrets
 from headrace.core.wire import Codec
 from headrace.engine.child import Child, read_brief
 from headrace.media.messages import Answer, Done, Greeting, Item, Refusal, Task
@@ -22,7 +22,7 @@ class _Worker:
     """One process, for one thread at a time. If it dies or overruns, another takes its place."""
 
     def __init__(self, args: ServerArgs) -> None:
-        self._options = args.public()
+        self._options = without_secrets(args)
         self._tasks: Codec[Task] = Codec(Task)
         self._answers: Codec[Answer] = Codec(Answer)
         self._closed = False

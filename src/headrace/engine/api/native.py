@@ -97,7 +97,6 @@ class NativeCall:
             self._prompts = given if self._batched else [given]
         self._field = field
         self._asks_by_prompt = not all(isinstance(t, int) for t in body.token_ids_logprob or ())
-        self._turns: dict[int, SessionParams] = {}  # by the identity of a job
         self._replaced: set[SessionParams] = set()
 
     @property
@@ -118,7 +117,11 @@ class NativeCall:
         if self._only_scores_full_window(prompt, params, logprobs):
             params = params | {"max_tokens": 0, "max_new_tokens": 0}
         turn = self._nth("session_params", n)
-        job = Job(
+        attachments = [each for kind in KINDS for each in self._attachments(kind, n)]
+        if turn and attachments:
+            raise RequestError("a session cannot hold media", field=attachments[0].field)
+        return Job(
+            index=n,
             prompt=prompt,
             field=self._field,
             params=params,
@@ -132,11 +135,8 @@ class NativeCall:
             namespace=(self._nth("cache_salt", n), self._nth("extra_key", n)),
             bootstrap=self._body if self._body.bootstrap_host else None,
             history=self._client.sessions.history(turn) if turn else None,
-            attachments=[each for kind in KINDS for each in self._attachments(kind, n)],
+            attachments=attachments,
         )
-        if turn:
-            self._turns[id(job)] = turn
-        return job
 
     def _attachments(self, kind: Kind, n: int) -> list[Attachment]:
         field = f"{kind}_data"
@@ -211,7 +211,7 @@ class NativeCall:
             meta |= self._logprob_lists("output", sequence.read_positions(delta), logprobs)
         if delta.reason is not None:
             meta |= self._closing(sequence, delta.reason)
-            if self._turns:
+            if self._body.session_params:
                 self._record_turn(sequence)
         reply = {"text": delta.text, "output_ids": delta.tokens, "meta_info": meta}
         if not self._client.tokenizer.loaded:
@@ -222,7 +222,7 @@ class NativeCall:
 
     def _record_turn(self, sequence: Sequence) -> None:
         order, sessions = sequence.order, self._client.sessions
-        if (turn := self._turns.get(id(order.job))) is not None:
+        if (turn := self._nth("session_params", order.job.index)) is not None:
             # Not before now, so that a request which fails loses nothing.
             if turn.replace and turn not in self._replaced:
                 self._replaced.add(turn)

@@ -111,7 +111,7 @@ class VectorCall:
 
     def replies(self, sequences: list[Sequence], values: list[Any]) -> Reply | list[Reply]:
         replies = [
-            {"embedding": value, "meta_info": meta_info(self._client, sequence)}
+            {"embedding": value, "meta_info": meta_info(sequence)}
             for sequence, value in zip(sequences, values, strict=True)
         ]
         return replies if self._batched else replies[0]
@@ -145,13 +145,13 @@ class PairCall(VectorCall):
         return self.replies(*self.scored(sequences))
 
 
-def meta_info(client: Client, sequence: Sequence) -> Reply:
+def meta_info(sequence: Sequence) -> Reply:
     return {
         "id": sequence.id,
         "finish_reason": {"type": "length", "length": 0},
         "prompt_tokens": sequence.prompt_tokens,
         "cached_tokens": sequence.cached_tokens,
-        "weight_version": client.weights.version,
+        "weight_version": sequence.weight_version,
         "e2e_latency": time.monotonic() - sequence.generation.began_s,
     }
 

@@ -9,7 +9,7 @@ import torch
 
 from headrace.core.capacity import KVGroup
 from headrace.core.errors import LaunchError
-from headrace.core.options import ServerArgs
+from headrace.core.options import ServerArgs, node_ranks
 from headrace.kernels import accelerator
 from headrace.kernels.arenas import keeps_addresses
 from headrace.kernels.reference import Ops
@@ -74,14 +74,14 @@ def choose_device(args: ServerArgs, rank: int = 0) -> torch.device:
         raise LaunchError(
             f"--device can be cuda, xpu or cpu, not {kind!r}; --base-gpu-id picks a GPU"
         )
-    last = args.base_gpu_id + (args.node_ranks - 1) * args.gpu_id_step
+    last = args.base_gpu_id + (node_ranks(args) - 1) * args.gpu_id_step
     if last >= (found := accelerator.runtime(kind).device_count()):
         fewer = "use fewer ranks, " if last > args.base_gpu_id else ""
         raise LaunchError(
             f"GPU {last} was asked for, but torch finds {found}. "
             f"Change --base-gpu-id, {fewer}or use --device cpu"
         )
-    device = torch.device(kind, args.base_gpu_id + rank % args.node_ranks * args.gpu_id_step)
+    device = torch.device(kind, args.base_gpu_id + rank % node_ranks(args) * args.gpu_id_step)
     accelerator.runtime(kind).set_device(device)
     return device
 

@@ -8,7 +8,7 @@ import torch
 from headrace.core.errors import LaunchError
 from headrace.core.flags import flag_of
 from headrace.core.media import family_of, why_text_only
-from headrace.core.options import ServerArgs
+from headrace.core.options import ServerArgs, node_ranks
 from headrace.core.pooling import Pooling
 from headrace.engine.fitting import devices, memory, sizing
 from headrace.engine.fitting.devices import Defaults
@@ -31,7 +31,7 @@ def check_layout(args: ServerArgs, checkpoint: Checkpoint, device: torch.device)
     dtype = devices.choose_dtype(args, config.dtype)
     if args.ep_size > 1 or args.enable_two_batch_overlap:
         _check_experts(args, outline_model(config, dtype, Mesh.of(args), context_tokens=1))
-    meshes = [Mesh.of(args, rank) for rank in range(args.node_ranks)]
+    meshes = [Mesh.of(args, rank) for rank in range(node_ranks(args))]
     shares = [weight_bytes(config, dtype, mesh) - sizing.offload_bytes(args) for mesh in meshes]
     needed_bytes = sum(shares) if share_device(args, device) else max(shares)
     found = memory.measure(device)

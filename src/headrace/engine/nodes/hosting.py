@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from headrace.core.errors import LaunchError
-from headrace.core.options import ServerArgs
+from headrace.core.options import ServerArgs, node_ranks
 from headrace.engine.nodes import protocol
 from headrace.engine.nodes.protocol import Farewell, Hello, Welcome
 from headrace.stores.line import Line
@@ -54,7 +54,7 @@ def admit_ranks(args: ServerArgs, brief: dict[str, Any]) -> dict[int, RemoteRank
     """Wait for every rank of the other nodes. Then nothing listens any more."""
     if args.nnodes == 1:
         return {}
-    ranks = range(args.node_ranks, args.node_ranks * args.nnodes)
+    ranks = range(node_ranks(args), node_ranks(args) * args.nnodes)
     joined: dict[tuple[int, bool], socket.socket] = {}
     deadline_s = time.monotonic() + protocol.join_timeout_s(args)
     with _listen(args) as listener, ExitStack() as connections:
@@ -64,7 +64,7 @@ def admit_ranks(args: ServerArgs, brief: dict[str, Any]) -> dict[int, RemoteRank
             try:
                 connection, (caller, *_) = listener.accept()
             except TimeoutError:
-                nodes = ", ".join(map(str, sorted({r // args.node_ranks for r in missing})))
+                nodes = ", ".join(map(str, sorted({r // node_ranks(args) for r in missing})))
                 raise LaunchError(f"These nodes did not join in time: {nodes}") from None
             try:
                 hello = _welcome(args, Line(connection), brief, missing)
@@ -92,7 +92,7 @@ def _welcome(args: ServerArgs, line: Line, brief: dict[str, Any], missing: list[
     if hello.launch != (launch := protocol.launch_of(args)):
         refusal = f"node 0 runs {launch!r}, not {hello.launch!r}"
     elif hello.rank not in missing:
-        refusal = f"--node-rank {hello.rank // args.node_ranks} is taken"
+        refusal = f"--node-rank {hello.rank // node_ranks(args)} is taken"
     else:
         line.tell(Welcome(brief))
         return hello

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from headrace.core.errors import LaunchError
-from headrace.core.options import ServerArgs
+from headrace.core.options import ServerArgs, node_ranks
 from headrace.engine.child import Child, how_it_ended
 from headrace.engine.logs import show_logs
 from headrace.engine.nodes import protocol
@@ -36,7 +36,7 @@ def serve_node(args: ServerArgs) -> int:
     """Run this node's ranks for as long as node 0 serves, and return the process's exit code."""
     show_logs(args.log_level)
     log.info("Joining node 0 at %s", args.dist_init_addr)
-    ranks = range(args.node_rank * args.node_ranks, (args.node_rank + 1) * args.node_ranks)
+    ranks = range(args.node_rank * node_ranks(args), (args.node_rank + 1) * node_ranks(args))
     with ThreadPoolExecutor(len(ranks)) as listeners, ExitStack() as stack:
         started = {rank: _start_rank(args, rank, stack) for rank in ranks}
         log.info("Joined with ranks %s", ", ".join(map(str, ranks)))

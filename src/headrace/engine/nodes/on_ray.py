@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from headrace.core.errors import LaunchError
-from headrace.core.options import ServerArgs
+from headrace.core.options import ServerArgs, node_ranks, without_secrets
 from headrace.engine.nodes import protocol
 from headrace.engine.nodes.joining import serve_node
 
@@ -43,7 +43,9 @@ def started_nodes(args: ServerArgs) -> Iterator[ServerArgs]:
     with ExitStack() as stack:
         stack.callback(ray.shutdown)  # which ends the actors and frees what they reserved
         own_address = ray.util.get_node_ip_address()
-        gpus = args.node_ranks if args.device != "cpu" and ray.cluster_resources().get("GPU") else 0
+        gpus = (
+            node_ranks(args) if args.device != "cpu" and ray.cluster_resources().get("GPU") else 0
+        )
         group = _reserve(ray, args, gpus, own_address)
         args = replace(
             args,
@@ -51,7 +53,7 @@ def started_nodes(args: ServerArgs) -> Iterator[ServerArgs]:
             dist_init_addr=args.dist_init_addr or _free_endpoint(own_address),
             cluster_secret=args.cluster_secret or secrets.token_hex(32),
         )
-        options = args.public() | {"cluster_secret": args.cluster_secret}
+        options = without_secrets(args) | {"cluster_secret": args.cluster_secret}
         actor, nodes = ray.remote(num_cpus=1, num_gpus=gpus)(_Node), []
         for index in range(args.nnodes):
             place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, index)

@@ -9,7 +9,7 @@ from contextlib import suppress
 import torch
 
 from headrace.core.errors import RequestError
-from headrace.core.options import ServerArgs
+from headrace.core.options import ServerArgs, node_ranks
 from headrace.core.request import Request
 from headrace.core.seams import Gate, Step
 from headrace.core.wire import Codec
@@ -113,7 +113,7 @@ class _Gatekeeper:
 
 def follow(member: Member, depth: int) -> None:
     """Go through the same start as rank 0, then carry out its plans until it is done."""
-    torch.set_num_threads(max(torch.get_num_threads() // member.args.node_ranks, 1))
+    torch.set_num_threads(max(torch.get_num_threads() // node_ranks(member.args), 1))
     rank = Rank(member, open_model(member.args), depth)
     parts = rank.assemble(rank.agree_on_capacity(lambda trial: _obey(member, trial)))
     try:

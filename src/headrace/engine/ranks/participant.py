@@ -14,7 +14,7 @@ import torch
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from headrace.core.errors import LaunchError
-from headrace.core.options import ServerArgs
+from headrace.core.options import ServerArgs, node_ranks
 from headrace.core.wire import Codec
 from headrace.engine.ranks import cores
 from headrace.parallel import Mesh, network
@@ -56,14 +56,14 @@ class Participant(ABC):
         for rank, theirs in enumerate(everyone := self.exchange(facts)):
             for name in facts:
                 if theirs[name] != everyone[0][name]:
-                    node = rank // self.args.node_ranks
+                    node = rank // node_ranks(self.args)
                     raise LaunchError(f"Node {node} has another {name} than node 0")
 
     def connect(self, device: torch.device) -> Mesh:
         symmetric = self._sums_symmetrically(device)
         if (mesh := self.mesh).size == 1:
             return mesh
-        self.device, ranks = device, self.args.node_ranks
+        self.device, ranks = device, node_ranks(self.args)
         if device.type == "cpu":
             self._all_cpus = cores.bind(mesh.rank % ranks, ranks)
         # The rendezvous would not notice a rank that has failed to start.
@@ -85,7 +85,7 @@ class Participant(ABC):
         args, ranks = self.args, self.mesh.tp_size
         if not args.enable_torch_symm_mem:
             return False
-        suits = ranks > 1 and not share_device(args, device) and args.node_ranks % ranks == 0
+        suits = ranks > 1 and not share_device(args, device) and node_ranks(args) % ranks == 0
         if not suits and self.mesh.rank == 0:
             log.warning(
                 "Ignoring --enable-torch-symm-mem: it is for tensor-parallel GPUs of one machine"

@@ -11,7 +11,7 @@ from typing import NoReturn
 import torch
 
 from headrace.core.errors import LaunchError
-from headrace.core.options import ServerArgs
+from headrace.core.options import ServerArgs, node_ranks, without_secrets
 from headrace.core.wire import Codec
 from headrace.engine.child import Child, how_it_ended
 from headrace.engine.nodes.hosting import LOST, RemoteRank, admit_ranks
@@ -72,12 +72,12 @@ class Team(Participant):
     def _spawn(self, depth: int) -> None:
         if self.mesh.size == 1:
             return
-        torch.set_num_threads(max(self._all_threads // self.args.node_ranks, 1))
-        brief = {"options": self.args.public(), "depth": depth}
+        torch.set_num_threads(max(self._all_threads // node_ranks(self.args), 1))
+        brief = {"options": without_secrets(self.args), "depth": depth}
         for rank, remote in admit_ranks(self.args, brief).items():
             self.addresses = remote.own_address, remote.own_address
             self._adopt(rank, remote, remote.descriptor)
-        for rank in range(1, self.args.node_ranks):
+        for rank in range(1, node_ranks(self.args)):
             ours, theirs = pipe_ends()
             own = {"rank": rank, "pipe": theirs, "addresses": self.addresses}
             self._adopt(rank, Child(RANK_MODULE, brief | own, [theirs]), ours)

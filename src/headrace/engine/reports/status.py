@@ -13,7 +13,7 @@ from headrace import __version__
 from headrace.core.errors import RequestError
 from headrace.core.media import family_of, why_text_only
 from headrace.core.messages import Load, Ready
-from headrace.core.options import ServerArgs
+from headrace.core.options import ServerArgs, without_secrets
 from headrace.engine.reports.metrics import Reading
 
 log = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ def model_info(args: ServerArgs, config: dict[str, Any], ready: Ready) -> dict[s
 
 
 def server_info(args: ServerArgs, ready: Ready, load: Load) -> dict[str, Any]:
-    return args.public() | {
+    return without_secrets(args) | {
         "served_model_name": model_name(args),
         "tokenizer_path": args.tokenizer_path or args.model_path,
         "context_length": ready.context_tokens,

@@ -121,7 +121,7 @@ class _ChatCall(Call):
             news = self._parsed(sequence, delta)
         else:
             news = [{"content": delta.text}] if delta.text else []
-        if news or (delta.tokens and (logprobs or ids)):
+        if news or (delta.tokens and (logprobs or ids)) or (delta.first and ids):
             first = news.pop(0) if news else {"content": ""}
             choices.append({**plain, "delta": first, "logprobs": logprobs, **ids})
             for new in news:

@@ -22,6 +22,7 @@ from headrace.text.params import Priority, SamplingParams, Seed, TokenCount
 
 # OpenAI's value for a token that cannot occur, since JSON has no infinity.
 _IMPOSSIBLE = -9999.0
+_RENAMED = "max_new_tokens", "min_new_tokens", "sampling_seed"  # OpenAI's names for them win
 
 
 class StreamOptions(Struct, frozen=True):
@@ -61,8 +62,7 @@ class Body(Bootstrap, frozen=True, kw_only=True):
 
 def described(body: type[Body]) -> dict[str, Any]:
     """A route's `openapi_extra`."""
-    renamed = ("max_new_tokens", "min_new_tokens", "sampling_seed")
-    return takes(body, SamplingParams, without=renamed)
+    return takes(body, SamplingParams, without=_RENAMED)
 
 
 async def read_fields(request: Request) -> dict[str, Any]:
@@ -75,9 +75,8 @@ async def read_fields(request: Request) -> dict[str, Any]:
 
 def sampling_params(fields: dict[str, Any], body: Body, max_tokens: int | None) -> dict[str, Any]:
     params = {name: fields.get(name) for name in SamplingParams.__struct_fields__}
-    params |= {"max_new_tokens": max_tokens, "min_new_tokens": body.min_tokens}
-    params |= {"sampling_seed": body.seed}
-    params = {name: value for name, value in params.items() if value is not None}
+    renamed = zip(_RENAMED, (max_tokens, body.min_tokens, body.seed), strict=True)
+    params = {name: value for name, value in (*params.items(), *renamed) if value is not None}
     constraint = _constraint(body.response_format, fields) if body.response_format else {}
     if clash := params.keys() & constraint.keys():
         field = "response_format"
@@ -129,7 +128,6 @@ class Call(Writer):
         self.tokenizer = client.tokenizer
         self._body = body
         self._options = body.stream_options or StreamOptions()
-        self._metadata = {"weight_version": client.weights.version}
         self._envelope = {
             "id": body.rid or self.id_prefix + secrets.token_hex(16),
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -176,7 +174,8 @@ class Call(Writer):
 
     def whole(self, sequences: list[Sequence]) -> dict[str, Any]:
         choices = [self.whole_choice(sequence, sequence.read()) for sequence in sequences]
-        totals = {"usage": usage(sequences), "metadata": self._metadata}
+        metadata = {"weight_version": sequences[0].weight_version}
+        totals = {"usage": usage(sequences), "metadata": metadata}
         return self._envelope | {"choices": choices} | totals
 
     def events(self, sequence: Sequence) -> bytes:

@@ -14,6 +14,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from headrace.core.errors import RequestError
 from headrace.engine.api.client import Client
 from headrace.engine.api.generation import Sequence
+from headrace.engine.api.preparations import Preparation
 from headrace.media.prepared import Prepared
 from headrace.server.bodies import read_body
 from headrace.server.exchange import Writer, answer, client_of
@@ -56,8 +57,10 @@ async def transcriptions(request: Request) -> Response:
     if find_spec("python_multipart") is None:
         raise RequestError("forms need python-multipart, of the extra headrace[media]", status=501)
     data, form = await _read_form(request)
-    call = _Call(client, form, await client.attachments.load(Attachment("audio", data, "file")))
-    return await answer(request, await call.jobs(), call, streamed=form.stream)
+    with client.preparing() as within:
+        call = _Call(client, form, await client.attachments.load(Attachment("audio", data, "file")))
+        jobs = await call.jobs(within)
+        return await answer(request, jobs, call, streamed=form.stream, within=within)
 
 
 async def _read_form(request: Request) -> tuple[bytes, TranscriptionForm]:
@@ -94,14 +97,14 @@ class _Call(Writer):
         self._ended = [False] * len(clips)
         self._sent = ""
 
-    async def jobs(self) -> list[Job]:
+    async def jobs(self, within: Preparation) -> list[Job]:
         start = [self._id_of("<|startoftranscript|>")]
         languages = self._settings.get("lang_to_id")  # none in the models for English alone
         known = sorted(name[2:-2] for name in languages or ["<|en|>"])
         if (asked := (self._form.language or "").lower()) and asked not in known:
             raise RequestError(f"language can be {', '.join(known)}", field="language")
         if languages:
-            self._language = asked or await self._detect(languages)
+            self._language = asked or await self._detect(languages, within)
             start += [self._id_of(f"<|{self._language}|>"), self._id_of("<|transcribe|>")]
         start += [self._id_of("<|notimestamps|>")]
         if self._form.prompt:
@@ -118,12 +121,12 @@ class _Call(Writer):
         }
         return [self._job(clip, start, params) for clip in self._clips]
 
-    async def _detect(self, languages: dict[str, int]) -> str:
+    async def _detect(self, languages: dict[str, int], within: Preparation) -> str:
         """The clip stays in the prefix cache, so this costs one step."""
         favoured = dict.fromkeys(languages.values(), _FAVOURED)
         params = {"max_new_tokens": 1, "temperature": 0, "logit_bias": favoured}
         job = self._job(self._clips[0], [self._id_of("<|startoftranscript|>")], params)
-        with await self._client.generate([job], streamed=False) as run:
+        with await self._client.generate([job], streamed=False, within=within) as run:
             await run.finished()
         found = run.sequences[0].output.tokens
         return next((name[2:-2] for name, token in languages.items() if token in found), "en")

@@ -1,0 +1,78 @@
+"""Requests whose media are still being decoded, when an abort or a shutdown comes."""
+
+import base64
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import openai
+import pytest
+
+from tests.media.older import skip_if_older
+from tests.media.tiny_media import noise, picture, recording, saved, tiny_seer, tiny_whisper
+from tests.server.running import ENDLESS, Server, eventually
+
+
+def spools(server):
+    found = 0
+    for descriptor in Path(f"/proc/{server.process.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            found += os.readlink(descriptor).endswith("(deleted)")
+    return found
+
+
+@contextmanager
+def held_in_decoding(server, send):
+    """What `send` returns. The decoder has its medium, and stands still until the block ends."""
+    before = spools(server)
+    (worker := server.decoder).suspend()
+    try:
+        sent = send()
+        eventually(lambda: spools(server) > before)
+        yield sent
+    finally:
+        worker.resume()
+
+
+def test_an_abort_ends_such_a_request_and_no_other(tmp_path):
+    def send(seed, rid):
+        image = base64.b64encode(saved(picture(seed))).decode()
+        body = {"text": "<|vision_start|><image><|vision_end|>", "image_data": image, "rid": rid}
+        params = ENDLESS["sampling_params"] | {"max_new_tokens": None if rid == "it" else 3}
+        return server.open("/generate", body | {"sampling_params": params})
+
+    skip_if_older()
+    tiny_seer(model := tmp_path / "model", "qwen2_vl")
+    with Server(tmp_path, model, "--mm-workers", "1", env={"PARROT_VOCAB": "400"}) as server:
+        server.until_ready()
+        for seed, rid, abort, reason in [
+            (1, "it", {"rid": "it"}, "abort"),
+            (2, "it", {"abort_all": True}, "abort"),
+            (3, "another", {"rid": "it"}, "length"),
+        ]:
+            with held_in_decoding(server, partial(send, seed, rid)) as call:
+                assert server.call("/abort_request", abort).status == 200
+            with closing(call):
+                assert json.load(call.getresponse())["meta_info"]["finish_reason"]["type"] == reason
+
+
+@pytest.mark.slow
+def test_a_shutdown_waits_for_both_passes_of_a_transcription(tmp_path):
+    skip_if_older()
+    tiny_whisper(model := tmp_path / "model")
+    flags = "--max-total-tokens", "4096", "--mm-workers", "1"
+    with (
+        Server(tmp_path, model, *flags, engine="headrace.engine.process") as server,
+        openai.OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="-") as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        create = client.with_options(max_retries=0).audio.transcriptions.create
+        form = {"model": "-", "file": recording(noise(5, 0.9))}
+        with held_in_decoding(server.until_ready(), lambda: pool.submit(create, **form)) as reply:
+            server.process.terminate()
+            eventually(lambda: "once running requests end" in server.log)
+        assert reply.result().text
+        assert server.process.wait(30) == 0
