@@ -151,7 +151,9 @@ def main():
     parser.add_argument("--only", default="", help="the workloads whose name holds this")
     usual = vars(parser.parse_args())
     only = usual.pop("only")
-    names = [name for name in workloads(1, 1) if only in name]
+    names = [name for name in workloads(1, 1) if only.lower() in name.lower()]
+    if not names:
+        parser.error(f"--only matches none of {list(workloads(1, 1))}")
     with tempfile.TemporaryDirectory() as folder:
         write_tokenizer(folder)
         base = measure(folder, names, usual)

@@ -1,5 +1,6 @@
 """Stream a conversation with OpenAI's client. The second turn finds the first in the cache.
 
+pip install openai
 headrace serve HuggingFaceTB/SmolLM2-135M-Instruct
 python examples/chat.py http://localhost:30000
 """

@@ -1,5 +1,6 @@
 """Get an answer that fits a Pydantic model, whatever the language model would rather say.
 
+pip install openai
 headrace serve HuggingFaceTB/SmolLM2-135M-Instruct
 python examples/structured.py http://localhost:30000
 """
