@@ -75,10 +75,29 @@ def test_every_dialect_chooses_an_adapter(server, tuned):
         chosen = text(route, model="org/m:plain")
         assert text(route, model="org/m") != chosen
         assert text(route, model="plain") == text(route, model="other:plain") == chosen
-        assert route == "/v1/messages" or text(route, lora_path="plain") == chosen
+        assert text(route, lora_path="plain") == chosen
+    body = {"query": PROMPT, "items": [[5]], "label_token_ids": [7]}
+    base, by_model, by_path = (
+        server.call("/v1/score", body | own).json["scores"][0][0]
+        for own in ({}, {"model": "plain"}, {"lora_path": "plain"})
+    )
+    assert by_path == pytest.approx(by_model, rel=1e-3) != base
     cards = server.call("/v1/models").json["data"]
     assert [(card["id"], card["parent"]) for card in cards] == [("org/m", None), ("plain", "org/m")]
     assert server.call("/v1/models/plain").json["root"] == tuned.paths["plain"]
+
+
+@pytest.mark.parametrize("field", ["cache_salt", "extra_key"])
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_every_dialect_keeps_caches_apart(server, route, field):
+    def hits(value):
+        chat = [{"role": "user", "content": "Hello " * 40}]
+        body = {"messages": chat, "input": chat, "max_tokens": 1, "max_output_tokens": 16}
+        usage = server.call(route, body | {field: route + value}).json["usage"]
+        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+        return bool(details["cached_tokens"] if details else usage["cache_read_input_tokens"])
+
+    assert [*map(hits, "aab")] == [False, True, False]
 
 
 def test_mistakes_change_nothing(server, tuned, tmp_path):

@@ -11,9 +11,12 @@ from pathlib import Path
 import openai
 import pytest
 
+from headrace.engine.api.link import ENGINE_MODULE
 from tests.media.older import skip_if_older
 from tests.media.tiny_media import noise, picture, recording, saved, tiny_seer, tiny_whisper
 from tests.server.running import ENDLESS, Server, eventually
+
+FLAGS = "--max-total-tokens", "4096", "--mm-workers", "1"
 
 
 def spools(server):
@@ -37,6 +40,7 @@ def held_in_decoding(server, send):
         worker.resume()
 
 
+@pytest.mark.slow
 def test_an_abort_ends_such_a_request_and_no_other(tmp_path):
     def send(seed, rid):
         image = base64.b64encode(saved(picture(seed))).decode()
@@ -46,26 +50,36 @@ def test_an_abort_ends_such_a_request_and_no_other(tmp_path):
 
     skip_if_older()
     tiny_seer(model := tmp_path / "model", "qwen2_vl")
-    with Server(tmp_path, model, "--mm-workers", "1", env={"PARROT_VOCAB": "400"}) as server:
+    with Server(tmp_path, model, *FLAGS, engine=ENGINE_MODULE) as server:
         server.until_ready()
-        for seed, rid, abort, reason in [
-            (1, "it", {"rid": "it"}, "abort"),
-            (2, "it", {"abort_all": True}, "abort"),
-            (3, "another", {"rid": "it"}, "length"),
+        for seed, rid, order, reason in [
+            (1, "it", ("/abort_request", {"rid": "it"}), "abort"),
+            (2, "it", ("/abort_request", {"abort_all": True}), "abort"),
+            (3, "it", ("/update_weight_version", {"new_version": "2"}), "abort"),
+            (4, "it", ("/pause_generation", {}), "abort"),
+            (5, "another", ("/abort_request", {"rid": "it"}), "length"),
         ]:
             with held_in_decoding(server, partial(send, seed, rid)) as call:
-                assert server.call("/abort_request", abort).status == 200
+                assert server.call(*order).status == 200
+                server.call("/continue_generation", {})
             with closing(call):
                 assert json.load(call.getresponse())["meta_info"]["finish_reason"]["type"] == reason
+
+        # A caller that leaves takes its request along.
+        with held_in_decoding(server, partial(send, 6, "it")) as call:
+            call.close()
+            eventually(lambda: 'status_code="400"' in server.call("/metrics").text)
+        with closing(send(6, "another")) as call:  # by now the image is decoded
+            assert call.getresponse().status == 200
+        assert not server.running()
 
 
 @pytest.mark.slow
 def test_a_shutdown_waits_for_both_passes_of_a_transcription(tmp_path):
     skip_if_older()
     tiny_whisper(model := tmp_path / "model")
-    flags = "--max-total-tokens", "4096", "--mm-workers", "1"
     with (
-        Server(tmp_path, model, *flags, engine="headrace.engine.process") as server,
+        Server(tmp_path, model, *FLAGS, engine=ENGINE_MODULE) as server,
         openai.OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="-") as client,
         ThreadPoolExecutor() as pool,
     ):

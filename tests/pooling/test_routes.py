@@ -1,6 +1,7 @@
 """The routes and `Engine` methods of models that pool, against Transformers."""
 
 import asyncio
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 from headrace import Engine
 from headrace.engine.api.link import ENGINE_MODULE
 from tests.pooling.checkpoints import save_model
-from tests.server.running import Server, check_described
+from tests.server.running import Server, check_described, eventually
 from tests.server.sweeping import sweep
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -76,6 +77,21 @@ def test_embeddings_are_those_of_the_reference(embedder):
     assert best["score"] == pytest.approx(query @ expected[1], abs=1e-5)
 
 
+def test_each_document_takes_a_rid(embedder):
+    body = {"query": QUERY, "documents": TEXTS[:2], "rid": ["cats", "people"]}
+    ranked = embedder.call("/v1/rerank", body).json
+    assert [each["meta_info"]["id"] for each in ranked] == ["people", "cats"]
+
+
+def test_an_abort_gives_a_status_that_no_router_tries_again(embedder):
+    embedder.call("/pause_generation", {"mode": "in_place"})
+    with closing(embedder.open("/v1/embeddings", {"input": "a"})) as waiting:
+        eventually(lambda: embedder.call("/v1/loads").json["loads"][0]["num_waiting_reqs"])
+        embedder.call("/abort_request", {"abort_all": True})
+        embedder.call("/continue_generation", {})
+        assert waiting.getresponse().status == 400
+
+
 @pytest.mark.parametrize(
     ("path", "body", "words"),
     [
@@ -90,6 +106,7 @@ def test_embeddings_are_those_of_the_reference(embedder):
         ("/encode", {"text": ["a", "b"], "rid": ["x", "x"]}, "rid"),
         ("/v1/classify", {"input": "a"}, "no labels"),
         ("/v1/rerank", {"query": "a", "documents": ["b"], "instruct": "c"}, "instruct"),
+        ("/v1/rerank", {"query": "a", "documents": ["b"], "lora_path": "c"}, "lora_path"),
         ("/generate", {"text": "a"}, "cannot generate"),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "generate"),
     ],

@@ -2,8 +2,10 @@
 
 import json
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from subprocess import PIPE
 
 import psutil
 import pytest
@@ -61,6 +63,9 @@ def test_replicas_pass_for_one_server_and_end_together(tmp_path, tiny_model):
         sessions = [server.call("/open_session", {}).json for _ in range(3)]
         for session in sessions:
             assert server.generate("Hi", session_params={"id": session})["text"] == "Hi"
+        apart = [server.call("/open_session", {"routed_dp_rank": rank}).json for rank in (0, 1)]
+        both = {"text": ["a", "b"], "session_params": [{"id": name} for name in apart]}
+        assert "different workers" in server.call("/generate", both).text
         stored = [server.call("/v1/responses", {"input": "Hi"}).json["id"] for _ in range(3)]
         for name in stored:
             assert server.call(f"/v1/responses/{name}").json["id"] == name
@@ -114,6 +119,18 @@ def test_a_runtime_has_replicas(tiny_model):
         family = psutil.Process(runtime.pid).children(recursive=True)
     finally:
         runtime.shutdown()
+    eventually(lambda: all(map(gone, family)))
+
+
+@pytest.mark.slow
+def test_a_runtime_ends_with_a_program_that_is_killed(tiny_model):
+    program = "import headrace, sys; r = headrace.Runtime(sys.argv[1]); print(flush=True); input()"
+    line = sys.executable, "-c", program, tiny_model
+    with psutil.Popen(line, stdin=PIPE, stdout=PIPE) as owner:
+        owner.stdout.readline()
+        family = owner.children(recursive=True)
+        owner.kill()
+    assert len(family) >= 2
     eventually(lambda: all(map(gone, family)))
 
 

@@ -8,13 +8,17 @@ from headrace import __version__
 from headrace.cli.flags import parse_flags
 from headrace.cli.secrecy import hide_from_process_list
 from headrace.core.errors import LaunchError
+from headrace.core.options import ServerArgs
 
 
 def _serve(words: list[str]) -> int:
     """serve a model over HTTP"""
+    return serve_with(parse_flags("headrace serve", words))
+
+
+def serve_with(args: ServerArgs) -> int:
     from headrace.server.launch import serve
 
-    args = parse_flags("headrace serve", words)
     if args.dp_size > 1:
         from headrace.router.replicas import serve_replicas
 
@@ -99,9 +103,13 @@ def main(words: list[str] | None = None) -> None:
     if command is None:
         print(f"headrace: there is no command {name!r}\n\n{_usage()}", file=sys.stderr)
         sys.exit(2)
+    exit_after(lambda: command(rest))
+
+
+def exit_after(command: Callable[[], int]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # unwind, so that children are ended
     try:
-        sys.exit(command(rest))
+        sys.exit(command())
     except LaunchError as error:
         sys.exit(f"headrace: {error}")
     except KeyboardInterrupt:

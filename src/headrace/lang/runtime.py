@@ -2,25 +2,20 @@
 
 import atexit
 import dataclasses
-import json
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 from contextlib import suppress
 from typing import Any, Self
 
-import msgspec
-
-from headrace.core.adapters import parse_sources
 from headrace.core.errors import LaunchError
-from headrace.core.flags import flag_of, variable_of
-from headrace.core.options import SECRETS, ServerArgs, without_secrets
+from headrace.core.options import ServerArgs
+from headrace.engine.child import Child, how_it_ended
 from headrace.lang.endpoint import RuntimeEndpoint
 from headrace.lang.errors import ProgramError
 
+_MODULE = "headrace.cli.owned"
 _EXIT_GRACE_S = 15.0
 
 
@@ -39,13 +34,8 @@ class Runtime(RuntimeEndpoint):
         self.url = args.url()
         self.endpoint = self
         self._launch_timeout_s = launch_timeout
-        keys = {variable_of(name): getattr(args, name) or "" for name in SECRETS}
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "headrace", "serve", *_flags(args)],
-            stdin=subprocess.DEVNULL,
-            env=os.environ | keys | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        )
-        self.pid = self._process.pid
+        self._server = Child(_MODULE, {"options": vars(args)}, [])
+        self.pid = self._server.pid
         atexit.register(self.shutdown)
         try:
             super().__init__(self.url, args.admin_api_key or args.api_key, args.ssl_certfile)
@@ -62,11 +52,10 @@ class Runtime(RuntimeEndpoint):
     def shutdown(self) -> None:
         """End the server, which fails the programs that still use it."""
         atexit.unregister(self.shutdown)
-        self._process.send_signal(signal.SIGINT)
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_GRACE_S)
-        self._process.kill()
-        self._process.wait()
+        if not self._server.exit_code.done():
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGINT)
+        self._server.close(_EXIT_GRACE_S)
 
     def get_tokenizer(self) -> Any:
         return self._load_template().tokenizer.reference
@@ -76,13 +65,14 @@ class Runtime(RuntimeEndpoint):
 
     def _connect(self) -> None:
         began_s, limit_s = time.monotonic(), self._launch_timeout_s
-        while (code := self._process.poll()) is None:
+        while not self._server.exit_code.done():
             if limit_s is not None and time.monotonic() - began_s > limit_s:
                 raise TimeoutError(f"the server was not ready after {limit_s:g} s")
             with suppress(ProgramError), self._open("/health", None):
                 return super()._connect()
             time.sleep(0.1)
-        raise LaunchError(f"the server exited with code {code}; its reason is on standard error")
+        ending = how_it_ended(self._server.exit_code.result())
+        raise LaunchError(f"the server {ending}; its reason is on standard error")
 
 
 def _free_port(args: ServerArgs) -> int:
@@ -93,21 +83,3 @@ def _free_port(args: ServerArgs) -> int:
             return listener.getsockname()[1]
     except OSError as error:
         raise LaunchError(f"cannot listen on {args.url()}: {error.strerror}") from None
-
-
-def _flags(args: ServerArgs) -> list[str]:
-    """The command line that gives these options, but for the keys."""
-    adapters = msgspec.to_builtins(parse_sources(args.lora_paths))
-    words = []
-    for name, value in (without_secrets(args) | {"lora_paths": adapters}).items():
-        if value is True:
-            words.append(flag_of(name))
-        elif isinstance(value, list):
-            words += [flag_of(name), *map(_word, value)] if value else []
-        elif value is not None and value is not False:
-            words.append(f"{flag_of(name)}={_word(value)}")
-    return words
-
-
-def _word(value: Any) -> str:
-    return json.dumps(value) if isinstance(value, dict) else str(value)

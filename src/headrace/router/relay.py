@@ -20,7 +20,7 @@ from headrace.router.policies import Homes, make_policy
 from headrace.router.upstream import Reply
 from headrace.router.worker import Worker
 from headrace.server.access import OPEN
-from headrace.server.bodies import until_disconnect
+from headrace.server.bodies import expire_on_disconnect
 from headrace.server.replies import DONE, error_fields, event, named_event
 
 _NAMED_EVENTS = ("/v1/messages", "/v1/responses")
@@ -50,7 +50,7 @@ class Relay:
         self.open_requests += 1
         try:
             async with asyncio.timeout(self._args.request_timeout_secs) as deadline:
-                watcher = asyncio.create_task(_expire_on_disconnect(receive, deadline))
+                watcher = asyncio.create_task(expire_on_disconnect(receive, deadline))
                 try:
                     await self._in_turn(call, client, pin)
                 finally:
@@ -83,8 +83,7 @@ class Relay:
         tried: list[Worker] = []
         last: Reply | None = None
         problem = "no worker is available"
-        if pin is None and (name := _stored_name(call)):
-            pin = self._homes.find(name, self._fleet.workers)
+        pin = pin or self._home_of(call)
         while len(tried) < self._tries and (worker := self._choose(call, tried, pin)):
             if tried:
                 self._metrics.retries.inc()
@@ -99,6 +98,13 @@ class Relay:
         if last.streamed and not last.ended:
             last.body += DONE * (b"[DONE]" not in last.body)
         await client.begin(last, whole=True)
+
+    def _home_of(self, call: Call) -> Worker | None:
+        homes = {self._homes.find(name, self._fleet.workers) for name in _stored_names(call)}
+        if len(homes := homes - {None}) > 1:
+            message = "these sessions live on different workers: send a request for each"
+            raise RequestError(message, field="session_params")
+        return next(iter(homes), None)
 
     def _attempt(self, worker: Worker, call: Call) -> Attempt:
         if self._pairing is None or call.path in _COMMON:
@@ -174,20 +180,13 @@ class _Client:
         await self._send({"type": "http.response.body", "body": gap + ending})
 
 
-def _stored_name(call: Call) -> str | None:
-    """The session or the stored response that a request depends on."""
+def _stored_names(call: Call) -> list[str]:
+    """The sessions or the stored response that a request depends on."""
     fields = call.fields
     if call.path.startswith("/v1/responses/"):
-        return call.path.split("/")[3]
-    session = fields.session_params
-    if isinstance(session, list):
-        session = next(filter(None, session), None)
-    name = session.get("id") if isinstance(session, dict) else None
-    name = name or fields.previous_response_id or fields.session_id
-    return name if isinstance(name, str) else None
-
-
-async def _expire_on_disconnect(receive: Receive, deadline: asyncio.Timeout) -> None:
-    await until_disconnect(receive)
-    if not deadline.expired():
-        deadline.reschedule(0)
+        return [call.path.split("/")[3]]
+    turns = fields.session_params
+    turns = turns if isinstance(turns, list) else [turns]
+    names = [turn.get("id") for turn in turns if isinstance(turn, dict)]
+    names = names or [fields.previous_response_id or fields.session_id]
+    return [name for name in names if isinstance(name, str)]

@@ -15,7 +15,7 @@ from headrace.engine.api.allowance import Allowance
 from headrace.engine.api.client import Client
 from headrace.engine.api.generation import Generation, Sequence
 from headrace.engine.api.preparations import Preparation
-from headrace.server.bodies import until_disconnect
+from headrace.server.bodies import expire_on_disconnect, until_disconnect
 from headrace.server.replies import DONE, error_fields, event, json_response
 from headrace.text.intake import Job
 
@@ -55,6 +55,23 @@ class Writer(ABC):
         return b""
 
 
+async def generate(
+    request: Request, jobs: list[Job], *, streamed: bool, **options: Any
+) -> Generation:
+    """As the client's, but if the caller leaves while the jobs are prepared, none is submitted."""
+    try:
+        async with asyncio.timeout(None) as deadline:
+            watcher = asyncio.create_task(expire_on_disconnect(request.receive, deadline))
+            try:
+                return await client_of(request).generate(jobs, streamed=streamed, **options)
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+        raise RequestError("the client has left") from None
+
+
 async def answer(
     request: Request,
     jobs: list[Job],
@@ -63,8 +80,8 @@ async def answer(
     streamed: bool,
     within: Preparation | None = None,
 ) -> Response:
-    generation = await client_of(request).generate(
-        jobs, streamed=streamed, allowance=Allowance(), within=within
+    generation = await generate(
+        request, jobs, streamed=streamed, allowance=Allowance(), within=within
     )
     return (
         _StreamResponse(generation, writer)
@@ -77,7 +94,7 @@ async def answer_whole(
     request: Request, jobs: list[Job], whole: Callable[[list[Sequence]], Any]
 ) -> Response:
     """For a route that never streams."""
-    generation = await client_of(request).generate(jobs, streamed=False, allowance=Allowance())
+    generation = await generate(request, jobs, streamed=False, allowance=Allowance())
     return _WholeResponse(generation, whole)
 
 

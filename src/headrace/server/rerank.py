@@ -11,7 +11,8 @@ from headrace.core.errors import RequestError
 from headrace.engine.api.client import Client
 from headrace.engine.api.generation import Sequence
 from headrace.engine.api.labels import LabelCall
-from headrace.engine.api.vectors import PairCall, VectorBody, meta_info
+from headrace.engine.api.native import refuse_unsupported
+from headrace.engine.api.vectors import UNSUPPORTED, PairCall, VectorBody, meta_info
 from headrace.server.bodies import check_prompt_count, read_object
 from headrace.server.exchange import answer_whole, client_of
 from headrace.server.schemas import takes
@@ -46,7 +47,8 @@ async def rerank(request: Request) -> Response:
     """The documents with their scores against the query, best first."""
     client = client_of(request)
     client.require_service()
-    body = convert(await read_object(request), RerankBody)
+    refuse_unsupported(fields := await read_object(request), UNSUPPORTED)
+    body = convert(fields, RerankBody)
     check_prompt_count(len(body.documents), "documents")
     asks = client.ready.pooling is None and client.tokenizer.config.get("model_type") == "qwen3"
     jobs, scored = _by_asking(client, body) if asks else _by_pooling(client, body)

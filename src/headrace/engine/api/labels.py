@@ -32,6 +32,7 @@ class ScoreBody(Struct, frozen=True, kw_only=True):
     apply_softmax: bool | None = None
     item_first: bool | None = None
     model: str | None = None
+    lora_path: str | None = None
     cache_salt: str | None = None
     extra_key: str | None = None
 
@@ -50,7 +51,7 @@ class LabelCall:
     def __init__(self, client: Client, fields: dict[str, Any]) -> None:
         client.require_service()
         self.body = body = convert(fields, ScoreBody)
-        self._adapter = client.adapters.named_by(body.model)
+        self._adapter = client.adapters.named_by(body.model, body.lora_path)
         self.items: list[Any] = [body.items] if isinstance(body.items, str) else body.items
         check_tokens(body.label_token_ids, client.ready.vocab_size, "label_token_ids")
         if any(type(item) is not type(body.query) for item in self.items):
@@ -75,7 +76,7 @@ class LabelCall:
 
     def scores(self, sequences: list[Sequence]) -> LabelScores:
         if not all(sequence.scores for sequence in sequences):
-            raise RequestError("the request was aborted", status=503)
+            raise RequestError("the request was aborted")
         logprobs = np.array([s.scores[0].asked_logprobs[0] for s in sequences], np.float64)
         if self.body.apply_softmax:
             logprobs -= np.logaddexp.reduce(logprobs, axis=1, keepdims=True)

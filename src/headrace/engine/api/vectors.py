@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from headrace.core.arrays import Floats
 from headrace.core.errors import RequestError
@@ -70,8 +71,8 @@ class VectorCall:
     def jobs(self) -> list[Job]:
         body, count = self._body, len(self.prompts)
         rids = body.rid if isinstance(body.rid, list) else [body.rid or uuid.uuid4().hex] * count
-        if isinstance(body.rid, list) and not len(set(rids)) == len(rids) == count:
-            raise RequestError(f"rid needs {count} different ids", field="rid")
+        if isinstance(body.rid, list):
+            _check_rids(rids, count)
         return [
             PoolingJob(
                 prompt=prompt,
@@ -101,7 +102,7 @@ class VectorCall:
     def vectors(self, sequences: list[Sequence]) -> Floats:
         pooled = [s.finish.pooled for s in sequences if s.finish and s.finish.pooled is not None]
         if len(pooled) < len(sequences):
-            raise RequestError("the request was aborted", status=503)
+            raise RequestError("the request was aborted")  # a 5xx would be tried again
         vectors = np.stack(pooled)[:, : self._body.dimensions]
         was_unit = self.pooling.stages[-1:] == (Normalize(),)
         return unit(vectors) if was_unit and self._body.dimensions else vectors
@@ -127,6 +128,10 @@ class PairCall(VectorCall):
         if not all(isinstance(pair, list) and [*map(type, pair)] == [str, str] for pair in pairs):
             raise RequestError(f"{field} must be a list of pairs of texts", field=field)
         self._texts = {text: None for pair in pairs for text in pair}
+        if isinstance(body.rid, list) and not labels:  # the jobs are texts, and not pairs
+            _check_rids(body.rid, len(pairs))
+            named = {second: rid for (_, second), rid in zip(pairs, body.rid, strict=True)}
+            body = replace(body, rid=[named.get(text) or uuid.uuid4().hex for text in self._texts])
         super().__init__(client, body, field, pairs if labels else list(self._texts))
         self._pairs = pairs
 
@@ -143,6 +148,11 @@ class PairCall(VectorCall):
 
     def whole(self, sequences: list[Sequence]) -> Reply | list[Reply]:
         return self.replies(*self.scored(sequences))
+
+
+def _check_rids(rids: list[str], count: int) -> None:
+    if not len(set(rids)) == len(rids) == count:
+        raise RequestError(f"rid needs {count} different ids", field="rid")
 
 
 def meta_info(sequence: Sequence) -> Reply:

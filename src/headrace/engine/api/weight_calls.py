@@ -68,7 +68,7 @@ class WeightCalls:
         """Unless paused, running requests end first. Returns how many others were kept waiting."""
         options = convert(fields, UpdateOptions)
         if options.abort_all_requests:
-            await self._call("abort_all")
+            await self._abort_all()
         news = {"model_path": order.model_path} if isinstance(order, updates.FromDisk) else {}
         if options.weight_version is not None:
             news["version"] = str(options.weight_version)
@@ -99,12 +99,14 @@ class WeightCalls:
     async def rename(self, fields: Fields) -> str:
         asked = convert(fields, NewVersion)
         if asked.abort_all_requests:
-            await self._call("abort_all")
+            await self._abort_all()
         await self._announce(version=str(asked.new_version))
         return str(asked.new_version)
 
     async def pause(self, fields: Fields) -> None:
-        await self._announcing(self._call("pause", mode=convert(fields, Pause).mode))
+        if (mode := convert(fields, Pause).mode) == "abort":
+            await self._abort_all()
+        await self._announcing(self._call("pause", mode=mode))
 
     async def go_on(self) -> None:
         await self._announcing(self._call("continue"))
@@ -119,6 +121,10 @@ class WeightCalls:
 
     async def tend(self, order: updates.WeightOrder) -> Any:
         return await self._call("tend", order=msgspec.to_builtins(order, builtin_types=[bytes]))
+
+    async def _abort_all(self) -> None:
+        await self._peers.ask_all("abort", rid=None)  # the engine knows none that is being prepared
+        await self._call("abort_all")
 
     async def _carry_out(self, order: updates.Update, news: dict[str, str], holder: str) -> int:
         learnt: dict[str, str] = {}

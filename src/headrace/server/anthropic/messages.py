@@ -8,7 +8,7 @@ from headrace.server.anthropic.request import CountBody, MessagesBody
 from headrace.server.blocks import BlockResponse
 from headrace.server.bodies import read_object
 from headrace.server.conversation import conversation_job, prompt_ids
-from headrace.server.exchange import client_of, started_client
+from headrace.server.exchange import client_of, generate, started_client
 from headrace.server.replies import json_response
 from headrace.server.schemas import takes
 from headrace.text.params import convert
@@ -22,16 +22,16 @@ async def messages(request: Request) -> Response:
     client = client_of(request)
     body = convert(await read_object(request), MessagesBody)
     writer = MessageWriter(body.model or model_name(client.args), body.stop_sequences or [])
-    namespace, adapter = (body.cache_salt, None), client.adapters.named_by(body.model)
     job = conversation_job(
         client,
         body.conversation(),
         body.params(),
         rid=writer.id,
-        namespace=namespace,
-        adapter=adapter,
+        adapter=client.adapters.named_by(body.model, body.lora_path),
+        priority=body.priority or 0,
+        namespace=(body.cache_salt, body.extra_key),
     )
-    generation = await client.generate([job], streamed=bool(body.stream))
+    generation = await generate(request, [job], streamed=bool(body.stream))
     return BlockResponse(generation, writer)
 
 

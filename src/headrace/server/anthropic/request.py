@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from headrace.core.errors import RequestError
 from headrace.server.conversation import Effort, function_call, function_tool
 from headrace.text.conversation import Conversation
-from headrace.text.params import Stop, TokenCount, convert
+from headrace.text.params import Priority, Stop, TokenCount, convert
 
 Shape = TypeVar("Shape")
 
@@ -90,6 +90,9 @@ class MessagesBody(CountBody, frozen=True, kw_only=True):
     top_k: int | None = None
     output_format: OutputFormat | None = None  # the earlier place of `output_config.format`
     cache_salt: str | None = None
+    extra_key: str | None = None
+    lora_path: str | None = None
+    priority: Priority | None = None
 
     def params(self) -> dict[str, Any]:
         wanted = (self.output_config.format if self.output_config else None) or self.output_format

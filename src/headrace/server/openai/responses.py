@@ -12,7 +12,7 @@ from headrace.engine.api.native import refuse_unsupported
 from headrace.engine.reports.status import model_name
 from headrace.server.blocks import BlockResponse
 from headrace.server.conversation import conversation_job
-from headrace.server.exchange import client_of
+from headrace.server.exchange import client_of, generate
 from headrace.server.openai.common import read_fields
 from headrace.server.openai.response_reply import ResponseWriter
 from headrace.server.openai.response_request import Item, ResponsesBody
@@ -104,7 +104,7 @@ async def create_response(request: Request) -> Response:
         priority=body.priority or 0,
         namespace=(body.cache_salt, body.extra_key),
     )
-    generation = await client.generate([job], streamed=bool(body.stream))
+    generation = await generate(request, [job], streamed=bool(body.stream))
     if body.background:
         return _Responses.of(request, "background").run(generation, writer)
     return BlockResponse(generation, writer)
