@@ -77,12 +77,23 @@ def test_answers_are_scored(run, tmp_path, backend):
     assert record["total_cached_tokens"] > 0
 
 
+def test_an_adapter_in_the_models_name_is_asked_for(run, tiny_model):
+    flags = f"--num-prompts 1 --model {tiny_model}:absent --tokenizer {tiny_model}"
+    _, [record] = run(f"{FIXED} {flags}")
+    assert "lora_path names an adapter" in min(record["errors"])
+
+
 def test_what_would_waste_a_run_stops_it_first(run, tmp_path, monkeypatch):
     with pytest.raises(LaunchError, match="cannot write"):
         run(f"{FIXED} --output-file {tmp_path}/absent/results.jsonl")
     with socket.socket() as deaf, pytest.raises(LaunchError, match="no model is served"):
         deaf.bind(("127.0.0.1", 0))
         run(f"--port {deaf.getsockname()[1]}")
+    for extra in ('{"top_p":0.5}', '{"sampling_params":{"n":2}}', '{"sampling_params":[{}]}'):
+        with pytest.raises(LaunchError, match='"sampling_params"'):
+            run(f"{FIXED} --extra-request-body {extra}")
+    with pytest.raises(LaunchError, match="--skip-tokenizer-init"):
+        bench(["one-batch", "model", "--skip-tokenizer-init"])
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(LaunchError, match=r"headrace\[plot\]"):
         run("--plot sweep.png")

@@ -30,6 +30,13 @@ def test_a_conversation_keeps_its_history_and_survives_an_error(tiny_model, monk
     assert "maximum context length" in notes and "tokens/s" in notes
 
 
+def test_a_piped_file_may_be_saved_as_windows_saves_it(tiny_model, monkeypatch, capsys):
+    saved = "\ufeff/clear\r\none\\\r\ntwo\\\r\n"
+    monkeypatch.setattr(sys, "stdin", io.StringIO(saved, newline=""))
+    assert chat(ServerArgs(tiny_model, log_level="error"), "tests.parrot") == 0
+    assert capsys.readouterr().out == "user\none\ntwo\n"
+
+
 def test_an_answer_ends_with_its_turn_and_has_no_reasoning(tiny_model, monkeypatch, capsys):
     lines = "<think>Hmm.</think>Yes.<end_of_turn>More."
     monkeypatch.setattr(sys, "stdin", io.StringIO(cued(lines)))

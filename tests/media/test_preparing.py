@@ -1,17 +1,22 @@
 """Requests whose media are still being decoded, when an abort or a shutdown comes."""
 
+import asyncio
 import base64
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import openai
 import pytest
 
+from headrace.core.options import ServerArgs
+from headrace.engine.api.attachments import Attachments
 from headrace.engine.api.link import ENGINE_MODULE
+from headrace.text.marks import Attachment
 from tests.media.older import skip_if_older
 from tests.media.tiny_media import noise, picture, recording, saved, tiny_seer, tiny_whisper
 from tests.server.running import ENDLESS, Server, eventually
@@ -72,6 +77,32 @@ def test_an_abort_ends_such_a_request_and_no_other(tmp_path):
         with closing(send(6, "another")) as call:  # by now the image is decoded
             assert call.getresponse().status == 200
         assert not server.running()
+
+
+def test_a_fetch_keeps_its_place_until_it_is_decoded_even_if_its_caller_leaves():
+    @asynccontextmanager
+    async def read(source):
+        async with place:
+            yield source
+
+    async def process(*_):
+        began.set()
+        await allowed.wait()
+        return []
+
+    async def leave():
+        loading = asyncio.create_task(attachments.load(Attachment("image", b"x", "image_data")))
+        await began.wait()
+        loading.cancel()
+        await asyncio.wait([loading])
+        assert place.locked()
+        allowed.set()
+        await asyncio.wait_for(place.acquire(), 60)
+
+    place, began, allowed = asyncio.Semaphore(), asyncio.Event(), asyncio.Event()
+    attachments = Attachments(ServerArgs("model"), {})
+    attachments._sources, attachments._process = SimpleNamespace(read=read), process
+    asyncio.run(leave())
 
 
 @pytest.mark.slow

@@ -78,9 +78,12 @@ def test_embeddings_are_those_of_the_reference(embedder):
 
 
 def test_each_document_takes_a_rid(embedder):
-    body = {"query": QUERY, "documents": TEXTS[:2], "rid": ["cats", "people"]}
+    body = {"query": QUERY, "documents": [*TEXTS[:2], TEXTS[0]], "rid": ["cats", "people", "same"]}
     ranked = embedder.call("/v1/rerank", body).json
-    assert [each["meta_info"]["id"] for each in ranked] == ["people", "cats"]
+    assert {each["index"]: each["meta_info"]["id"] for each in ranked} == dict(
+        enumerate(body["rid"])
+    )
+    assert ranked[0]["index"] == 1
 
 
 def test_an_abort_gives_a_status_that_no_router_tries_again(embedder):

@@ -25,6 +25,15 @@ import functools, headrace.cli, headrace.router.replicas as replicas
 replicas.serve_replicas = functools.partial(replicas.serve_replicas, engine_module="tests.parrot")
 headrace.cli.main()
 """
+OWNER = """
+import os, sys, headrace
+runtime = headrace.Runtime(sys.argv[1])
+if os.fork() == 0:
+    sys.exit()
+os.wait()
+print("dp_size" in runtime.get_server_info(), flush=True)
+input()
+"""
 
 
 def replicas(folder, model, *flags, **keywords):
@@ -123,11 +132,10 @@ def test_a_runtime_has_replicas(tiny_model):
 
 
 @pytest.mark.slow
-def test_a_runtime_ends_with_a_program_that_is_killed(tiny_model):
-    program = "import headrace, sys; r = headrace.Runtime(sys.argv[1]); print(flush=True); input()"
-    line = sys.executable, "-c", program, tiny_model
+def test_a_runtime_ends_with_its_program_and_not_with_a_fork(tiny_model):
+    line = sys.executable, "-c", OWNER, tiny_model
     with psutil.Popen(line, stdin=PIPE, stdout=PIPE) as owner:
-        owner.stdout.readline()
+        assert owner.stdout.readline() == b"True\n"
         family = owner.children(recursive=True)
         owner.kill()
     assert len(family) >= 2

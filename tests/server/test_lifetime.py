@@ -169,3 +169,5 @@ def test_tls(tmp_path, tiny_model):
     ) as server:
         server.tls = ssl.create_default_context(cafile=certificate)
         assert server.until_ready().generate("secure", stream=True)[-1]["text"] == "secure"
+    with pytest.raises(LaunchError, match="must verify the host"):
+        Runtime(tiny_model, host="localhost", ssl_keyfile=key, ssl_certfile=certificate)

@@ -9,7 +9,7 @@ from headrace.bench.datasets import Sample, draw_samples
 from headrace.bench.options import Offline
 from headrace.bench.records import Record, Results
 from headrace.bench.report import Outcome
-from headrace.bench.traffic import native_fields
+from headrace.bench.traffic import check_native_extra, native_fields
 from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs
 from headrace.engine.api.engine import Engine
@@ -24,6 +24,7 @@ def run(options: Offline, args: ServerArgs) -> int:
     extra = options.extra_request_body or {}
     if unknown := extra.keys() - (KNOWN_FIELDS - {"text", "input_ids", "stream"}):
         raise LaunchError(f"--extra-request-body cannot set {min(unknown)!r}")
+    check_native_extra(extra)
     samples = draw_samples(options, Tokenizer.load(args), args)
     results = Results(options.result_filename)
     with Engine(server_args=args) as engine:

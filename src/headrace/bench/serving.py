@@ -17,7 +17,7 @@ from headrace.bench.datasets import Sample, draw_samples
 from headrace.bench.options import Serving
 from headrace.bench.plot import Plot
 from headrace.bench.records import Record, Results
-from headrace.bench.traffic import Traffic, refusal
+from headrace.bench.traffic import Traffic, check_native_extra, refusal
 from headrace.core.errors import LaunchError
 from headrace.core.options import ServerArgs
 from headrace.text.tokenizer import Tokenizer
@@ -32,6 +32,8 @@ def run(options: Serving) -> int:
     """The exit code is 1 if any request failed."""
     if options.apply_chat_template and options.backend == "sglang-oai-chat":
         raise LaunchError("the chat route applies the template itself; drop --apply-chat-template")
+    if options.backend == "sglang":
+        check_native_extra(options.extra_request_body or {})
     plot = Plot(options.plot) if options.plot else None
     with contextlib.suppress(ValueError, OSError):  # every request in flight is an open file
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -73,6 +75,8 @@ class _Sweep:
         samples = draw_samples(options, tokenizer, args, as_text=as_text)
         results = Results(options.output_file or _default_file(options, len(samples)))
         extra = options.extra_request_body or {}
+        if options.backend == "sglang" and model.startswith(f"{served}:"):  # /generate has no model
+            extra = {"lora_path": model.removeprefix(f"{served}:")} | extra
         traffic = Traffic(self._http, self._url, options.backend, model, extra)
         await self._warm_up(traffic, samples[0])
         loads = list(itertools.product(options.request_rate, options.max_concurrency or [None]))

@@ -18,6 +18,8 @@ from headrace.bench.datasets import Sample
 from headrace.bench.options import Backend
 from headrace.bench.records import Record
 from headrace.bench.report import Outcome
+from headrace.core.errors import LaunchError
+from headrace.text.params import SamplingParams
 
 
 class _Counts(Struct, gc=False):
@@ -126,6 +128,15 @@ async def refusal(reply: aiohttp.ClientResponse) -> str:
     with contextlib.suppress(msgspec.DecodeError):
         body = msgspec.json.decode(body)
     return f"HTTP {reply.status}: {_message(body)}"
+
+
+def check_native_extra(extra: Record) -> None:
+    """Refuse what would be dropped or miscounted without a word."""
+    flag, params = "--extra-request-body", extra.get("sampling_params") or {}
+    if misplaced := extra.keys() & SamplingParams.__struct_fields__:
+        raise LaunchError(f'{flag}: put {min(misplaced)!r} inside "sampling_params"')
+    if not isinstance(params, dict) or params.get("n") not in (None, 1):
+        raise LaunchError(f'{flag}: "sampling_params" must be an object, with no n above 1')
 
 
 def native_fields(sample: Sample, extra: Record) -> Record:

@@ -33,6 +33,8 @@ def bench(words: list[str]) -> int:
     args = parse_flags(
         parser.prog, server_flags, log_level="warning", incremental_streaming_output=True
     )
+    if args.skip_tokenizer_init:
+        raise LaunchError("prompts are drawn from the tokenizer; drop --skip-tokenizer-init")
     if not args.trust_remote_code:
         keep_torch_out()
     from headrace.bench import offline, one_batch

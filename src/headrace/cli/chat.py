@@ -134,12 +134,15 @@ def _read_message() -> str | None:
     interactive = sys.stdin.isatty()
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (gives `input` editing and history)
+    lines: list[str] = []
     try:
-        lines = [input("\n> " if interactive else "")]
-        while lines[-1].endswith("\\"):
-            lines[-1:] = [lines[-1][:-1], input("  " if interactive else "")]
+        while not lines or lines[-1].endswith("\\"):
+            prompt = "  " if lines else "\n> "
+            lines[-1:] = [line[:-1] for line in lines[-1:]]
+            lines.append(input(prompt * interactive).removeprefix("\ufeff").removesuffix("\r"))
     except EOFError:
-        return None
+        if not lines:
+            return None
     except KeyboardInterrupt:
         _note("\nCtrl-D or /exit leaves.")
         return ""

@@ -24,6 +24,7 @@ from headrace.engine.features.balancing import Rebalancing
 from headrace.engine.features.multiplexing import Lane, LaneChannel, make_lane
 from headrace.engine.fitting import devices, state_pools
 from headrace.engine.fitting.options import check_layout
+from headrace.engine.heap import give_back_free_memory
 from headrace.engine.live.steward import Steward
 from headrace.engine.loop import Channel, Loop
 from headrace.engine.rank import Rank, RankParts, open_model
@@ -209,6 +210,8 @@ def _cache_controls(
         flushed = scheduler.flush_cache(despite_waiting=loop.paused and not tiers)
         if flushed and encodings and scheduler.idle:
             encodings.clear()
+        if flushed:
+            give_back_free_memory()
         return flushed
 
     return {

@@ -31,9 +31,12 @@ class Runtime(RuntimeEndpoint):
     ) -> None:
         args = ServerArgs(model_path, **{"log_level": "error", "port": 0} | options)
         self.server_args = args = dataclasses.replace(args, port=_free_port(args))
+        if args.ssl_certfile and not os.path.isfile(args.ssl_certfile):
+            raise LaunchError(f"ssl_certfile: there is no file {args.ssl_certfile}")
         self.url = args.url()
         self.endpoint = self
         self._launch_timeout_s = launch_timeout
+        self._owner = os.getpid()
         self._server = Child(_MODULE, {"options": vars(args)}, [])
         self.pid = self._server.pid
         atexit.register(self.shutdown)
@@ -51,6 +54,8 @@ class Runtime(RuntimeEndpoint):
 
     def shutdown(self) -> None:
         """End the server, which fails the programs that still use it."""
+        if os.getpid() != self._owner:  # a forked child that exits
+            return
         atexit.unregister(self.shutdown)
         if not self._server.exit_code.done():
             with suppress(ProcessLookupError):
@@ -68,8 +73,12 @@ class Runtime(RuntimeEndpoint):
         while not self._server.exit_code.done():
             if limit_s is not None and time.monotonic() - began_s > limit_s:
                 raise TimeoutError(f"the server was not ready after {limit_s:g} s")
-            with suppress(ProgramError), self._open("/health", None):
-                return super()._connect()
+            try:
+                with self._open("/health", None):
+                    return super()._connect()
+            except ProgramError as error:
+                if "CERTIFICATE_VERIFY_FAILED" in str(error):  # waiting would not mend that
+                    raise LaunchError(f"ssl_certfile must verify the host: {error}") from None
             time.sleep(0.1)
         ending = how_it_ended(self._server.exit_code.result())
         raise LaunchError(f"the server {ending}; its reason is on standard error")

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Any
 
 from starlette.requests import Request
@@ -55,21 +56,28 @@ class Writer(ABC):
         return b""
 
 
-async def generate(
-    request: Request, jobs: list[Job], *, streamed: bool, **options: Any
-) -> Generation:
-    """As the client's, but if the caller leaves while the jobs are prepared, none is submitted."""
+@asynccontextmanager
+async def while_connected(request: Request) -> AsyncIterator[None]:
+    """Ends the block if the caller leaves. For use once the body has been read."""
     try:
         async with asyncio.timeout(None) as deadline:
             watcher = asyncio.create_task(expire_on_disconnect(request.receive, deadline))
             try:
-                return await client_of(request).generate(jobs, streamed=streamed, **options)
+                yield
             finally:
                 watcher.cancel()
     except TimeoutError:
         if not deadline.expired():
             raise
         raise RequestError("the client has left") from None
+
+
+async def generate(
+    request: Request, jobs: list[Job], *, streamed: bool, **options: Any
+) -> Generation:
+    """As the client's, but if the caller leaves while the jobs are prepared, none is submitted."""
+    async with while_connected(request):
+        return await client_of(request).generate(jobs, streamed=streamed, **options)
 
 
 async def answer(

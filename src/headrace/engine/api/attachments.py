@@ -6,6 +6,7 @@ import os
 import resource
 from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Iterable
+from contextlib import AsyncExitStack
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -111,13 +112,15 @@ class Attachments:
         """One medium, or the clips of a recording. Salts keep these caches apart too."""
         context = each.kind, varied, namespace, self._args.mm_process_config
         try:
-            async with self._sources.read(each.source) as data:
+            async with AsyncExitStack() as fetch:
+                data = await fetch.enter_async_context(self._sources.read(each.source))
                 digest = await asyncio.to_thread(_digest, context, data)
                 if digest in self._kept:
                     self._kept.move_to_end(digest)
                     return self._kept[digest][0]
                 if digest not in self._pending:
-                    work = asyncio.create_task(self._process(each.kind, data, varied, digest))
+                    processing = self._process(each.kind, data, varied, digest)
+                    work = asyncio.create_task(_holding(fetch.pop_all(), processing))
                     work.add_done_callback(_seen)
                     self._pending[digest] = work
                 return await asyncio.shield(self._pending[digest])  # others may wait for it too
@@ -157,6 +160,12 @@ async def _all(work: Iterable[Awaitable[T]]) -> list[T]:
     finally:
         for task in tasks:
             task.cancel()
+
+
+async def _holding(fetch: AsyncExitStack, work: Awaitable[T]) -> T:
+    """Fetches are few at a time, which bounds memory only if one lasts as long as its bytes."""
+    async with fetch:
+        return await work
 
 
 def _seen(task: asyncio.Task[Any]) -> None:

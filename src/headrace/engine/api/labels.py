@@ -9,8 +9,9 @@ from msgspec import Meta, Struct
 from headrace.core.errors import RequestError
 from headrace.engine.api.client import Client
 from headrace.engine.api.generation import Sequence
+from headrace.engine.api.native import Rid
 from headrace.text.intake import Job, Logprobs
-from headrace.text.params import check_tokens, convert
+from headrace.text.params import Priority, check_tokens, convert
 
 # Each overrides whatever --preferred-sampling-params has that would change the distribution.
 _UNCHANGED = {
@@ -33,6 +34,8 @@ class ScoreBody(Struct, frozen=True, kw_only=True):
     item_first: bool | None = None
     model: str | None = None
     lora_path: str | None = None
+    rid: Rid | None = None
+    priority: Priority | None = None
     cache_salt: str | None = None
     extra_key: str | None = None
 
@@ -58,7 +61,7 @@ class LabelCall:
             raise RequestError("query and items must all be text, or all ids", field="items")
 
     def jobs(self) -> list[Job]:
-        query, rid = self.body.query, uuid.uuid4().hex
+        query, rid = self.body.query, self.body.rid or uuid.uuid4().hex
         logprobs = Logprobs(token_ids=self.body.label_token_ids)
         prompts = [item + query if self.body.item_first else query + item for item in self.items]
         return [
@@ -69,6 +72,7 @@ class LabelCall:
                 rid=rid,
                 logprobs=logprobs,
                 adapter=self._adapter,
+                priority=self.body.priority or 0,
                 namespace=(self.body.cache_salt, self.body.extra_key),
             )
             for prompt in prompts

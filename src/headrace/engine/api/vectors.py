@@ -127,13 +127,15 @@ class PairCall(VectorCall):
             raise RequestError(f"ranking needs one score, but this model has {len(labels)} labels")
         if not all(isinstance(pair, list) and [*map(type, pair)] == [str, str] for pair in pairs):
             raise RequestError(f"{field} must be a list of pairs of texts", field=field)
-        self._texts = {text: None for pair in pairs for text in pair}
-        if isinstance(body.rid, list) and not labels:  # the jobs are texts, and not pairs
+        # For cosines, each second text is a job, and each first text one more.
+        firsts = dict.fromkeys(first for first, _ in pairs)
+        places = {first: place for place, first in enumerate(firsts, len(pairs))}
+        self._firsts = [places[first] for first, _ in pairs]
+        if isinstance(body.rid, list) and not labels:
             _check_rids(body.rid, len(pairs))
-            named = {second: rid for (_, second), rid in zip(pairs, body.rid, strict=True)}
-            body = replace(body, rid=[named.get(text) or uuid.uuid4().hex for text in self._texts])
-        super().__init__(client, body, field, pairs if labels else list(self._texts))
-        self._pairs = pairs
+            body = replace(body, rid=body.rid + [uuid.uuid4().hex for _ in firsts])
+        texts = [second for _, second in pairs] + list(firsts)
+        super().__init__(client, body, field, pairs if labels else texts)
 
     def scored(self, sequences: list[Sequence]) -> tuple[list[Sequence], list[float]]:
         """For each pair, the sequence that held its second text, and its score."""
@@ -141,10 +143,8 @@ class PairCall(VectorCall):
         if self.pooling.labels:
             logits = vectors[:, 0]
             return sequences, (sigmoid(logits) if self.pooling.squashed else logits).tolist()
-        place = {text: index for index, text in enumerate(self._texts)}
-        firsts, seconds = np.array([[place[text] for text in pair] for pair in self._pairs]).T
-        vectors = unit(vectors)
-        return [sequences[i] for i in seconds], (vectors[firsts] * vectors[seconds]).sum(1).tolist()
+        vectors, count = unit(vectors), len(self._firsts)
+        return sequences[:count], (vectors[self._firsts] * vectors[:count]).sum(1).tolist()
 
     def whole(self, sequences: list[Sequence]) -> Reply | list[Reply]:
         return self.replies(*self.scored(sequences))
