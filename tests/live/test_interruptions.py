@@ -23,6 +23,7 @@ def interrupt(action, during):
 
         calls, peers = [], Peers()
         peers.offer("flushed", lambda: None)
+        peers.offer("abort", lambda rid: None)
         weights = WeightCalls(ServerArgs("old"), peers, call, lambda _: None)
         task = asyncio.create_task(action(weights))
         with pytest.raises(asyncio.CancelledError):

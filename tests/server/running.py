@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import jsonschema
@@ -86,7 +86,8 @@ class Server:
 
     def __exit__(self, *_):
         if self.process.poll() is None:
-            self.process.kill()
+            with suppress(psutil.NoSuchProcess):  # it may have been ending just then
+                self.process.kill()
         self.process.wait()
 
     def until_ready(self):
