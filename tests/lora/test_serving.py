@@ -144,7 +144,7 @@ def test_unloading_waits_for_open_requests(engine, tuned):
         stream = engine.generate(None, long, PROMPT, lora_path="late", stream=True)
         unloading = pool.submit(engine.unload_lora_adapter, "late")
         eventually(refused)
-        assert "late" not in unloading.result().loaded_adapters
+        assert unloading.result().loaded_adapters == {}
         assert not engine._client.busy
         *_, last = stream
     assert len(last["output_ids"]) == 200 and is_greedy(tuned, "plain", last["output_ids"])
@@ -157,6 +157,7 @@ def test_a_session_goes_on_under_an_adapter(engine, tuned):
     turn["rid"] = first["meta_info"]["id"]
     second = engine.generate(None, GREEDY, [9], lora_path="kept", session_params=turn)
     assert second["meta_info"]["prompt_tokens"] == len(PROMPT) + 5 + 1
+    assert engine.unload_lora_adapter("kept").success
 
 
 def test_unloading_waits_for_a_request_that_is_still_tokenized(engine, tuned, monkeypatch):

@@ -241,8 +241,8 @@ def test_truncation_is_opt_in(door):
 
 
 def test_extreme_values_become_plain_ones(door):
-    sampling = door()(top_k=VOCAB_SIZE + 1, logit_bias={5: 1, "5": 2}).sampling
-    assert (sampling.top_k, sampling.logit_bias) == (0, ((5, 2),))
+    sampling = door()(temperature=1e-30, top_k=VOCAB_SIZE + 1, logit_bias={5: 1, "5": 2}).sampling
+    assert (sampling.temperature, sampling.top_k, sampling.logit_bias) == (0, 0, ((5, 2),))
 
 
 @pytest.mark.parametrize("field", ["temperature", "top_p", "min_p", "presence_penalty"])

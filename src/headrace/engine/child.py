@@ -66,6 +66,12 @@ class Child:
             child.wait()
         self.exit_code.set_result(child.wait())
 
+    def interrupt(self) -> None:
+        """As Ctrl-C would, which does not reach it."""
+        if not self.exit_code.done():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGINT)
+
     def kill(self) -> None:
         if not self.exit_code.done():
             with contextlib.suppress(ProcessLookupError):

@@ -3,10 +3,8 @@
 import atexit
 import dataclasses
 import os
-import signal
 import socket
 import time
-from contextlib import suppress
 from typing import Any, Self
 
 from headrace.core.errors import LaunchError
@@ -57,9 +55,7 @@ class Runtime(RuntimeEndpoint):
         if os.getpid() != self._owner:  # a forked child that exits
             return
         atexit.unregister(self.shutdown)
-        if not self._server.exit_code.done():
-            with suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGINT)
+        self._server.interrupt()
         self._server.close(_EXIT_GRACE_S)
 
     def get_tokenizer(self) -> Any:

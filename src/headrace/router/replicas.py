@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
-import os
 import secrets
-import signal
 import socket
 import sys
 import time
@@ -67,9 +65,7 @@ def serve_replicas(args: ServerArgs, engine_module: str = ENGINE_MODULE) -> int:
         replicas = _Replicas(routing)
         code = uvloop.run(_live(Front(replicas, listener), replicas, children, began_s))
         for child in children:
-            if not child.exit_code.done():
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(child.pid, signal.SIGINT)
+            child.interrupt()
         deadline_s = time.monotonic() + (_EXIT_GRACE_S if replicas.started and not code else 0)
         for child in children:
             child.close(max(deadline_s - time.monotonic(), 0))

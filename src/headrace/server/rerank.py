@@ -77,6 +77,7 @@ def _by_asking(client: Client, body: RerankBody) -> tuple[list[Job], Scorer]:
     fields = {
         "query": _QUESTION.format(body.instruct or _INSTRUCTION, body.query),
         "items": [document + _ANSWER for document in body.documents],
+        "priority": body.priority,
         "cache_salt": body.cache_salt,
         "extra_key": body.extra_key,
     }
@@ -85,6 +86,5 @@ def _by_asking(client: Client, body: RerankBody) -> tuple[list[Job], Scorer]:
     rids = body.rid if isinstance(body.rid, list) else [body.rid or job.rid for job in jobs]
     if len(rids) != len(jobs):
         raise RequestError(f"rid has {len(rids)} entries for {len(jobs)} documents", field="rid")
-    priority = body.priority or 0
-    jobs = [replace(job, rid=rid, priority=priority) for job, rid in zip(jobs, rids, strict=True)]
+    jobs = [replace(job, rid=rid) for job, rid in zip(jobs, rids, strict=True)]
     return jobs, lambda sequences: (sequences, [yes for yes, _ in call.scores(sequences)])

@@ -18,6 +18,7 @@ MAX_TOP_LOGPROBS = 128
 MAX_GRAMMAR_CHARS = 2**20
 MAX_CALL_GRAMMAR_CHARS = 2**28  # each sequence takes a copy to the engine
 DEFAULT_NEW_TOKENS = 128
+_GREEDY_BELOW = 1e-6
 _MAX_FLOAT = 1e30  # far inside float32, and a bound that NaN and infinity fail
 
 TokenCount: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -136,7 +137,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         return Sampling(
             max_new_tokens=max_new_tokens,
             min_new_tokens=self.min_new_tokens,
-            temperature=self.temperature,
+            temperature=0.0 if self.temperature < _GREEDY_BELOW else self.temperature,
             top_p=max(self.top_p, 1 / _MAX_FLOAT),
             top_k=self.top_k if 0 < self.top_k < vocab_size else 0,
             min_p=self.min_p,
