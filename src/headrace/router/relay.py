@@ -20,7 +20,7 @@ from headrace.router.policies import Homes, make_policy
 from headrace.router.upstream import Reply
 from headrace.router.worker import Worker
 from headrace.server.access import OPEN
-from headrace.server.bodies import expire_on_disconnect
+from headrace.server.disconnects import ClientLeft, while_connected
 from headrace.server.replies import DONE, error_fields, event, named_event
 
 _NAMED_EVENTS = ("/v1/messages", "/v1/responses")
@@ -49,16 +49,13 @@ class Relay:
         client = _Client(call, send, self._metrics)
         self.open_requests += 1
         try:
-            async with asyncio.timeout(self._args.request_timeout_secs) as deadline:
-                watcher = asyncio.create_task(expire_on_disconnect(receive, deadline))
-                try:
-                    await self._in_turn(call, client, pin)
-                finally:
-                    watcher.cancel()
+            async with asyncio.timeout(self._args.request_timeout_secs), while_connected(receive):
+                await self._in_turn(call, client, pin)
+        except ClientLeft:
+            pass
         except TimeoutError:
-            if not watcher.done():  # else the client has left
-                limit = f"{self._args.request_timeout_secs:g} s (--request-timeout-secs)"
-                await client.fail(RequestError(f"the request took over {limit}", status=504))
+            limit = f"{self._args.request_timeout_secs:g} s (--request-timeout-secs)"
+            await client.fail(RequestError(f"the request took over {limit}", status=504))
         finally:
             self.open_requests -= 1
 

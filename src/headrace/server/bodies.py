@@ -1,6 +1,5 @@
 """Reading a request, within the limits that a server and a router put on its body."""
 
-import asyncio
 import re
 from codecs import BOM_UTF8
 from typing import Any
@@ -37,18 +36,6 @@ async def read_body(scope: Scope, receive: Receive, most_bytes: int = MAX_BODY_B
         if not message.get("more_body"):
             return b"".join(parts)
     raise RequestError("the body was cut short")
-
-
-async def until_disconnect(receive: Receive) -> None:
-    """For use once the body has been read."""
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
-async def expire_on_disconnect(receive: Receive, deadline: asyncio.Timeout) -> None:
-    await until_disconnect(receive)
-    if not deadline.expired():
-        deadline.reschedule(0)
 
 
 async def read_object(request: Request, *, optional: bool = False) -> dict[str, Any]:

@@ -1,10 +1,8 @@
 """A route's way to the engine, and back to the client as one reply or as an event stream."""
 
-import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from typing import Any
 
 from starlette.requests import Request
@@ -16,7 +14,7 @@ from headrace.engine.api.allowance import Allowance
 from headrace.engine.api.client import Client
 from headrace.engine.api.generation import Generation, Sequence
 from headrace.engine.api.preparations import Preparation
-from headrace.server.bodies import expire_on_disconnect, until_disconnect
+from headrace.server.disconnects import on_disconnect, while_connected
 from headrace.server.replies import DONE, error_fields, event, json_response
 from headrace.text.intake import Job
 
@@ -56,27 +54,11 @@ class Writer(ABC):
         return b""
 
 
-@asynccontextmanager
-async def while_connected(request: Request) -> AsyncIterator[None]:
-    """Ends the block if the caller leaves. For use once the body has been read."""
-    try:
-        async with asyncio.timeout(None) as deadline:
-            watcher = asyncio.create_task(expire_on_disconnect(request.receive, deadline))
-            try:
-                yield
-            finally:
-                watcher.cancel()
-    except TimeoutError:
-        if not deadline.expired():
-            raise
-        raise RequestError("the client has left") from None
-
-
 async def generate(
     request: Request, jobs: list[Job], *, streamed: bool, **options: Any
 ) -> Generation:
     """As the client's, but if the caller leaves while the jobs are prepared, none is submitted."""
-    async with while_connected(request):
+    async with while_connected(request.receive):
         return await client_of(request).generate(jobs, streamed=streamed, **options)
 
 
@@ -122,17 +104,11 @@ class GenerationResponse(Response, ABC):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._abort_on_disconnect(receive))
         try:
-            with self.generation:
+            with self.generation, on_disconnect(receive, self.generation.abort):
                 await self.respond(scope, receive, send)
         finally:
-            watcher.cancel()
             self.generation.discard()
-
-    async def _abort_on_disconnect(self, receive: Receive) -> None:
-        await until_disconnect(receive)
-        self.generation.abort()
 
 
 class _WholeResponse(GenerationResponse):

@@ -17,7 +17,8 @@ from headrace.engine.api.generation import Sequence
 from headrace.engine.api.preparations import Preparation
 from headrace.media.prepared import Prepared
 from headrace.server.bodies import read_body
-from headrace.server.exchange import Writer, answer, client_of, while_connected
+from headrace.server.disconnects import while_connected
+from headrace.server.exchange import Writer, answer, client_of
 from headrace.server.replies import event
 from headrace.server.schemas import takes
 from headrace.text.intake import Job
@@ -58,7 +59,7 @@ async def transcriptions(request: Request) -> Response:
         raise RequestError("forms need python-multipart, of the extra headrace[media]", status=501)
     data, form = await _read_form(request)
     with client.preparing() as within:
-        async with while_connected(request):
+        async with while_connected(request.receive):
             clips = await client.attachments.load(Attachment("audio", data, "file"))
             jobs = await (call := _Call(client, form, clips)).jobs(within)
         return await answer(request, jobs, call, streamed=form.stream, within=within)
