@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -51,6 +52,7 @@ def test_batches_and_arrays(engine):
     params = {"max_tokens": np.int64(2), "temperature": np.float32(0)}
     replies = engine.generate(input_ids=np.arange(50, 56).reshape(2, 3), sampling_params=params)
     assert [reply["output_ids"] for reply in replies] == [[50, 51], [53, 54]]
+    assert engine.generate(None, params, [50, *np.array([51, 52])])["output_ids"] == [50, 51]
 
 
 def test_speculation_is_described(engine):
@@ -65,6 +67,36 @@ def test_a_stream_is_cumulative(engine):
     assert all(text.startswith(chunk["text"]) for chunk in chunks)
     assert last["text"] == text
     assert [entry[1] for entry in last["meta_info"]["output_token_logprobs"]] == last["output_ids"]
+
+
+def test_changing_a_chunk_leaves_later_ones_whole(engine):
+    for chunk in engine.generate("a" * 50, ENDLESS, stream=True, return_logprob=True):
+        text, ids, meta = chunk.pop("text"), chunk["output_ids"], chunk.pop("meta_info")
+        assert text.startswith("a")
+        assert len(ids) == len(meta["output_token_logprobs"]) == meta["completion_tokens"]
+        if len(ids) > 100:
+            break
+        ids.clear()
+        meta["output_token_logprobs"].clear()
+
+
+def test_a_fork_is_refused_and_harms_nothing(engine):
+    def child():
+        with pytest.raises(ValueError, match="forked process"):
+            engine.generate("a")
+        streams.clear()
+        engine.shutdown()
+
+    streams = [engine.generate("a", ENDLESS, stream=True)]
+    process = multiprocessing.get_context("fork").Process(target=child)
+    with ThreadPoolExecutor(1) as holder:  # in the fork, nobody releases the lock
+        holder.submit(engine._lock.acquire).result()
+        process.start()
+        holder.submit(engine._lock.release)
+    process.join(30)
+    process.kill()
+    assert process.exitcode == 0
+    assert next(streams.pop())["meta_info"]["finish_reason"] is None
 
 
 def test_any_thread_and_any_loop_may_call(engine):

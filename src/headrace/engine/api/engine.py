@@ -21,7 +21,7 @@ from headrace.engine.api.client import Client
 from headrace.engine.api.generation import Generation
 from headrace.engine.api.labels import LabelCall, LabelScores
 from headrace.engine.api.link import ENGINE_MODULE, Link
-from headrace.engine.api.native import KNOWN_FIELDS, NativeCall, Reply, joined
+from headrace.engine.api.native import KNOWN_FIELDS, NativeCall, Reply, widen
 from headrace.engine.api.sessions import OpenSession
 from headrace.engine.api.trainer_methods import TrainerMethods
 from headrace.engine.api.vectors import UNSUPPORTED, EncodeBody, PairCall, VectorCall
@@ -32,6 +32,7 @@ from headrace.text.params import convert
 Value = TypeVar("Value")
 
 _EXIT_GRACE_S = 5.0
+_NUMBERS = frozenset({int, float})
 
 
 class Flushed(Struct, frozen=True):
@@ -207,8 +208,10 @@ class Engine(TrainerMethods):
 
     def shutdown(self) -> None:
         """End the engine process and fail open requests. Calling it again does nothing."""
+        if self._forked:
+            return
         with self._lock:
-            if not self._open or os.getpid() != self._owner:
+            if not self._open:
                 return
             stopping = self._spawn(self._stop())
             self._open = False
@@ -218,6 +221,11 @@ class Engine(TrainerMethods):
         self._thread.join()
         self._link.close(_EXIT_GRACE_S)
         self._loop.close()
+
+    @property
+    def _forked(self) -> bool:
+        """A fork has no thread to run the loop, and perhaps a lock that nobody will release."""
+        return os.getpid() != self._owner
 
     def _call(self, prompt: Any, params: Any, input_ids: Any, fields: dict[str, Any]) -> NativeCall:
         if unknown := fields.keys() - KNOWN_FIELDS:
@@ -231,6 +239,10 @@ class Engine(TrainerMethods):
         return VectorCall.native(self._client, _plain({"text": prompt} | fields))
 
     def _spawn(self, work: Coroutine[Any, Any, Value]) -> Future[Value]:
+        if self._forked:
+            work.close()
+            advice = "call it from threads of the process that made it, or use a server"
+            raise RequestError(f"an engine does not work in a forked process; {advice}", status=503)
         with self._lock:
             if self._open:
                 return asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -245,6 +257,8 @@ class Engine(TrainerMethods):
             future.cancel()  # after Ctrl-C, this aborts the request
 
     def _abort(self, generation: Generation) -> None:
+        if self._forked:
+            return
         with self._lock:
             if self._open:
                 self._loop.call_soon_threadsafe(generation.abort)
@@ -304,8 +318,7 @@ class _Stream:
         for sequence in await self._generation.changes():
             chunk = self._call.chunk(sequence)
             if not self._engine.server_args.incremental_streaming_output:
-                chunk = joined(self._so_far.get(sequence.index), chunk)
-                self._so_far[sequence.index] = chunk
+                widen(chunk, self._so_far.setdefault(sequence.index, {}))
             chunks.append(chunk)
         return chunks
 
@@ -330,5 +343,5 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return value if value and type(value[0]) in (int, float) else [*map(_plain, value)]
+        return value if value and _NUMBERS.issuperset(map(type, value)) else [*map(_plain, value)]
     return value.tolist() if hasattr(value, "tolist") else value

@@ -288,11 +288,13 @@ def growing_lists(meta: Reply) -> list[str]:
     return [key for key in meta if key.endswith("_logprobs")]
 
 
-def joined(earlier: Reply | None, chunk: Reply) -> Reply:
-    """A chunk that also holds everything before it."""
-    if earlier is None:
-        return chunk
-    before, meta = earlier["meta_info"], chunk["meta_info"]
-    grown = {key: earlier[key] + chunk[key] for key in ("text", "output_ids") if key in chunk}
-    lists = {key: before[key] + meta[key] for key in growing_lists(meta)}
-    return chunk | grown | {"meta_info": meta | lists}
+def widen(chunk: Reply, so_far: Reply) -> None:
+    """Add the chunk's new parts to `so_far`, and give it copies that its reader may change."""
+    meta = chunk["meta_info"]
+    for fields, keys in (chunk, chunk.keys() & {"text", "output_ids"}), (meta, growing_lists(meta)):
+        for key in keys:
+            if key in so_far:
+                so_far[key] += fields[key]
+            else:
+                so_far[key] = fields[key][:]
+            fields[key] = so_far[key][:]
