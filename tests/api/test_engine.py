@@ -193,6 +193,11 @@ def test_ranking_by_asking_keeps_salts_apart_and_takes_ids(engine, monkeypatch):
         ("b", False),
     ]
     assert ranked(rid=["a", "b"])["param"] == "rid"
+    assert ranked(documents=["a", "b"], rid=["x", "x"])["param"] == "rid"
+    [only] = ranked(rid="x", return_documents=None)
+    assert (only["meta_info"]["id"], only["document"]) == ("x", "b")
+    with pytest.raises(ValueError, match="/v1/rerank"):
+        engine.rerank([["a", "b"]])
 
 
 def test_tokenize_gives_the_length_that_a_small_pool_allows(engine, monkeypatch):

@@ -89,7 +89,8 @@ def test_what_would_waste_a_run_stops_it_first(run, tmp_path, monkeypatch):
     with socket.socket() as deaf, pytest.raises(LaunchError, match="no model is served"):
         deaf.bind(("127.0.0.1", 0))
         run(f"--port {deaf.getsockname()[1]}")
-    for extra in ('{"top_p":0.5}', '{"sampling_params":{"n":2}}', '{"sampling_params":[{}]}'):
+    misplaced = '{"top_p":0.5}', '{"max_tokens":5}'
+    for extra in (*misplaced, '{"sampling_params":{"n":2}}', '{"sampling_params":[{}]}'):
         with pytest.raises(LaunchError, match='"sampling_params"'):
             run(f"{FIXED} --extra-request-body {extra}")
     with pytest.raises(LaunchError, match="--skip-tokenizer-init"):

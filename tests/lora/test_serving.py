@@ -1,5 +1,6 @@
 """Adapters as clients meet them: by name, over HTTP and through `Engine`."""
 
+import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ import pytest
 
 import headrace
 from headrace.engine.api.link import ENGINE_MODULE
+from tests.api.posting import post
 from tests.harness import random_prompts
 from tests.server.resting import assert_rests
 from tests.server.running import Server, eventually
@@ -148,6 +150,20 @@ def test_unloading_waits_for_open_requests(engine, tuned):
         assert not engine._client.busy
         *_, last = stream
     assert len(last["output_ids"]) == 200 and is_greedy(tuned, "plain", last["output_ids"])
+
+
+def test_ranking_by_asking_takes_an_adapter(engine, tuned, monkeypatch):
+    def ranked(**fields):
+        body = {"query": "a", "documents": ["b"], "cache_salt": str(fields)} | fields
+        return json.loads(post(engine, "/v1/rerank", body))
+
+    monkeypatch.setitem(engine._client.tokenizer.config, "model_type", "qwen3")
+    assert engine.load_lora_adapter("t", tuned.paths["plain"]).success
+    ways = {}, {"model": "q:t"}, {"model": "t"}, {"lora_path": "t"}
+    base, *adapted = (ranked(**fields)[0]["score"] for fields in ways)
+    assert len(set(adapted)) == 1 and base not in adapted
+    assert "no adapter named 'x'" in ranked(model="q:x")["message"]
+    assert engine.unload_lora_adapter("t").success
 
 
 def test_a_session_goes_on_under_an_adapter(engine, tuned):

@@ -110,6 +110,8 @@ def test_an_abort_gives_a_status_that_no_router_tries_again(embedder):
         ("/v1/classify", {"input": "a"}, "no labels"),
         ("/v1/rerank", {"query": "a", "documents": ["b"], "instruct": "c"}, "instruct"),
         ("/v1/rerank", {"query": "a", "documents": ["b"], "lora_path": "c"}, "lora_path"),
+        ("/v1/rerank", {"query": "a", "documents": ["b"], "model": f"{EMBEDDER}:c"}, "adapter"),
+        ("/v1/embeddings", {"input": "a", "model": f"{EMBEDDER}:c"}, "adapter"),
         ("/generate", {"text": "a"}, "cannot generate"),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "generate"),
     ],

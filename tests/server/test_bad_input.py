@@ -11,7 +11,7 @@ from headrace.server.bodies import MAX_BODY_BYTES, MAX_NESTING, MAX_PROMPTS
 from headrace.server.openai.chat import ChatBody
 from headrace.server.openai.completions import CompletionBody
 from headrace.text.params import MAX_GRAMMAR_CHARS, SamplingParams
-from tests.parrot import CONTEXT_TOKENS, VOCAB_SIZE
+from tests.parrot import CONTEXT_TOKENS, END_ID, VOCAB_SIZE
 from tests.server.running import ENDLESS, eventually
 from tests.server.sweeping import ODD, sweep
 
@@ -103,6 +103,21 @@ def test_the_error_names_the_field_before_any_stream(server, path, change, field
     reply = server.call(path, PLAIN[path] | {"stream": True} | change)
     assert (reply.status, reply.json["param"]) == (400, field)
     assert field in reply.json["message"] == reply.json["error"]["message"]
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES, MESSAGES])
+def test_every_dialect_refuses_the_native_fields_that_it_lacks(server, path):
+    lacked = {"session_params": {"id": "a"}, "routed_dp_rank": 1, "return_routed_experts": True}
+    for field, value in lacked.items():
+        reply = server.call(path, PLAIN[path] | {field: value})
+        assert reply.status == 400 and field in reply.json["error"]["message"]
+
+
+def test_null_is_a_field_left_out(server):
+    reply = server.call("/detokenize", {"tokens": [END_ID], "skip_special_tokens": None})
+    assert reply.json == {"text": ""}
+    reply = server.call("/detokenize", {"tokens": None, "skip_special_tokens": None})
+    assert (reply.status, reply.json["param"]) == (400, "tokens")
 
 
 def test_numbers_and_switches_may_be_spelt_loosely(server):

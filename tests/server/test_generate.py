@@ -87,7 +87,8 @@ def test_prompt_logprobs_begin_with_a_null(server, start):
 
 def test_the_whole_window_can_be_scored(server):
     fields = {"input_ids": [50] * CONTEXT_TOKENS, "logprob_start_len": CONTEXT_TOKENS - 3}
-    reply = server.generate(None, {"max_new_tokens": 1}, return_logprob=True, **fields)
+    params = {"max_tokens": 1, "max_new_tokens": None}
+    reply = server.generate(None, params, return_logprob=True, **fields)
     assert len(reply["meta_info"]["input_token_logprobs"]) == 3
 
 

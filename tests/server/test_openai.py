@@ -162,6 +162,15 @@ def test_completions_default_to_sixteen_tokens_and_take_batches(client, server):
     ]
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (31, 36)
     assert server.submitted()[0]["sampling"].get("temperature", 1) == 1
+    limited = server.call("/v1/completions", {"prompt": [50] * 30, "max_completion_tokens": 3})
+    assert limited.json["usage"]["completion_tokens"] == 3
+
+
+def test_a_full_window_is_scored_only_where_no_token_is_expected_after_it(server):
+    body = {"prompt": [50] * CONTEXT_TOKENS, "echo": True, "logprobs": 0}
+    assert server.call("/v1/completions", body | {"max_tokens": 1}).status == 400
+    [choice] = server.call("/v1/completions", body | {"max_tokens": 0}).json["choices"]
+    assert len(choice["logprobs"]["token_logprobs"]) == CONTEXT_TOKENS
 
 
 @pytest.mark.parametrize("as_ids", [False, True])

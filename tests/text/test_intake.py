@@ -222,6 +222,8 @@ def test_the_whole_window_is_usable_and_no_more(door):
     assert accept([5] * 500, max_new_tokens=0).sampling.max_new_tokens == 0
     assert accept([5] * 490).sampling.max_new_tokens == 10
     assert accept([5], max_new_tokens=None).sampling.max_new_tokens == 499
+    assert accept([5], max_new_tokens=3, max_tokens=None).sampling.max_new_tokens == 3
+    assert accept([5], max_tokens=3, max_new_tokens=None).sampling.max_new_tokens == 3
     assert accept([5]).sampling.max_new_tokens == 128
     for length, params in [(490, {"max_tokens": 11}), (500, {})]:
         with pytest.raises(RequestError, match=r"length is 500 tokens.*501"):

@@ -133,7 +133,7 @@ async def refusal(reply: aiohttp.ClientResponse) -> str:
 def check_native_extra(extra: Record) -> None:
     """Refuse what would be dropped or miscounted without a word."""
     flag, params = "--extra-request-body", extra.get("sampling_params") or {}
-    if misplaced := extra.keys() & SamplingParams.__struct_fields__:
+    if misplaced := extra.keys() & {*SamplingParams.__struct_fields__, "max_tokens"}:
         raise LaunchError(f'{flag}: put {min(misplaced)!r} inside "sampling_params"')
     if not isinstance(params, dict) or params.get("n") not in (None, 1):
         raise LaunchError(f'{flag}: "sampling_params" must be an object, with no n above 1')

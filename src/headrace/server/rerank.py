@@ -12,7 +12,15 @@ from headrace.engine.api.client import Client
 from headrace.engine.api.generation import Sequence
 from headrace.engine.api.labels import LabelCall
 from headrace.engine.api.native import refuse_unsupported
-from headrace.engine.api.vectors import UNSUPPORTED, PairCall, VectorBody, meta_info
+from headrace.engine.api.vectors import (
+    OTHER_INPUTS,
+    PairCall,
+    VectorBody,
+    check_rids,
+    meta_info,
+    ranks_by_asking,
+    refuse_adapter,
+)
 from headrace.server.bodies import check_prompt_count, read_object
 from headrace.server.exchange import answer_whole, client_of
 from headrace.server.schemas import takes
@@ -39,6 +47,8 @@ class RerankBody(VectorBody, frozen=True, kw_only=True):
     top_n: Annotated[int, Meta(ge=1)] | None = None
     return_documents: bool = True
     instruct: str | None = None
+    model: str | None = None
+    lora_path: str | None = None
 
 
 @router.post("/v1/rerank", openapi_extra=takes(RerankBody))
@@ -47,11 +57,10 @@ async def rerank(request: Request) -> Response:
     """The documents with their scores against the query, best first."""
     client = client_of(request)
     client.require_service()
-    refuse_unsupported(fields := await read_object(request), UNSUPPORTED)
+    refuse_unsupported(fields := await read_object(request), OTHER_INPUTS)
     body = convert(fields, RerankBody)
     check_prompt_count(len(body.documents), "documents")
-    asks = client.ready.pooling is None and client.tokenizer.config.get("model_type") == "qwen3"
-    jobs, scored = _by_asking(client, body) if asks else _by_pooling(client, body)
+    jobs, scored = (_by_asking if ranks_by_asking(client) else _by_pooling)(client, body)
 
     def whole(sequences: list[Sequence]) -> list[dict[str, Any]]:
         sequences, scores = scored(sequences)
@@ -66,6 +75,7 @@ async def rerank(request: Request) -> Response:
 
 def _by_pooling(client: Client, body: RerankBody) -> tuple[list[Job], Scorer]:
     call = PairCall(client, body, "documents", [[body.query, each] for each in body.documents])
+    refuse_adapter(client, body.model, body.lora_path)
     if body.instruct:
         raise RequestError("this model takes no instruct; put it in the query", field="instruct")
     return call.jobs(), call.scored
@@ -77,14 +87,16 @@ def _by_asking(client: Client, body: RerankBody) -> tuple[list[Job], Scorer]:
     fields = {
         "query": _QUESTION.format(body.instruct or _INSTRUCTION, body.query),
         "items": [document + _ANSWER for document in body.documents],
+        "rid": body.rid if isinstance(body.rid, str) else None,
+        "model": body.model,
+        "lora_path": body.lora_path,
         "priority": body.priority,
         "cache_salt": body.cache_salt,
         "extra_key": body.extra_key,
     }
     call = LabelCall(client, fields | {"label_token_ids": labels, "apply_softmax": True})
     jobs = call.jobs()
-    rids = body.rid if isinstance(body.rid, list) else [body.rid or job.rid for job in jobs]
-    if len(rids) != len(jobs):
-        raise RequestError(f"rid has {len(rids)} entries for {len(jobs)} documents", field="rid")
-    jobs = [replace(job, rid=rid) for job, rid in zip(jobs, rids, strict=True)]
+    if isinstance(body.rid, list):
+        check_rids(body.rid, len(jobs))
+        jobs = [replace(job, rid=rid) for job, rid in zip(jobs, body.rid, strict=True)]
     return jobs, lambda sequences: (sequences, [yes for yes, _ in call.scores(sequences)])

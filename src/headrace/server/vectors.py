@@ -17,6 +17,7 @@ from headrace.engine.api.vectors import (
     Prompts,
     VectorBody,
     VectorCall,
+    refuse_adapter,
     sigmoid,
 )
 from headrace.engine.reports.status import model_name
@@ -90,6 +91,7 @@ async def _read(request: Request) -> tuple[InputBody, VectorCall]:
     refuse_unsupported(fields, UNSUPPORTED)
     body = convert(fields, InputBody)
     call = VectorCall(client_of(request), body, "input", body.input)
+    refuse_adapter(client_of(request), body.model)
     check_prompt_count(len(call.prompts), "input")
     return body, call
 

@@ -44,13 +44,16 @@ _FIELD_IN_ERROR = re.compile(r"`\$\.(\w+)|field `(\w+)`")
 def convert(value: Any, shape: type[Shape]) -> Shape:
     """Check plain data against a struct, or raise an error that names the field.
 
-    As in SGLang, 40.0 and "40" count as 40, and 1 and "true" as true.
+    As in SGLang, 40.0 and "40" count as 40, and 1 and "true" as true. A field that has no use
+    for null takes it as left out.
     """
     try:
         return msgspec.convert(value, shape, strict=False)
     except msgspec.ValidationError as error:
         found = _FIELD_IN_ERROR.search(str(error))
         field = found and (found[1] or found[2])
+        if isinstance(value, dict) and value.get(field, UNSET) is None:
+            return convert({name: each for name, each in value.items() if each is not None}, shape)
         problem, _, path = str(error).partition(" - at `$.")
         message = f"{path.rstrip('`')}: {problem}" if path else problem
         raise RequestError(message, field=field) from None
@@ -115,13 +118,14 @@ class SamplingParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
     @classmethod
     def merge(cls, *layers: dict[str, Any]) -> "SamplingParams":
-        """Later layers win. A null is a value left out, except that it lifts the token limit."""
-        merged = {}
+        """Later layers win. A null is left out, but lifts an earlier layer's token limit."""
+        merged: dict[str, Any] = {}
         for layer in layers:
+            if "max_new_tokens" in layer or "max_tokens" in layer:
+                merged["max_new_tokens"] = None
             for spelling, value in layer.items():
-                name = "max_new_tokens" if spelling == "max_tokens" else spelling
-                if value is not None or name == "max_new_tokens":
-                    merged[name] = value
+                if value is not None:
+                    merged["max_new_tokens" if spelling == "max_tokens" else spelling] = value
         return convert(merged, cls)
 
     def sampling(self, max_new_tokens: int, end_ids: frozenset[int], vocab_size: int) -> Sampling:

@@ -29,6 +29,7 @@ UNSUPPORTED = (
     "data_parallel_rank",
     "routed_dp_rank",
 )
+UNSUPPORTED_IN_DIALECTS = (*UNSUPPORTED, "session_params", "return_routed_experts")
 
 
 class GenerateBody(Bootstrap, frozen=True, kw_only=True):
@@ -151,13 +152,16 @@ class NativeCall:
     def _only_scores_full_window(
         self, prompt: object, params: dict[str, Any], logprobs: Logprobs | None
     ) -> bool:
-        """Evaluation harnesses score a whole window and ask for one token that they never read."""
+        """Evaluation harnesses score a whole window and ask for one token that they never read.
+
+        Not for completions, whose clients drop the last log-probability as that token's.
+        """
         return (
             logprobs is not None
             and logprobs.prompt_start is not None
             and isinstance(prompt, list)
             and len(prompt) == self._client.intake.max_tokens
-            and params.get("max_new_tokens", params.get("max_tokens")) == 1
+            and 1 in (params.get("max_new_tokens"), params.get("max_tokens"))
         )
 
     def _logprobs(self, n: int) -> Logprobs:

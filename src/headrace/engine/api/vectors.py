@@ -18,7 +18,8 @@ from headrace.text.intake import Job
 from headrace.text.params import Priority, convert
 from headrace.text.pooling import PoolingJob
 
-UNSUPPORTED = ("image_data", "video_data", "audio_data", "input_embeds", "lora_path")
+OTHER_INPUTS = ("image_data", "video_data", "audio_data", "input_embeds")
+UNSUPPORTED = (*OTHER_INPUTS, "lora_path")
 
 # One prompt or a batch. A prompt of a batch may also be a pair of texts, or `{"text": ...}`.
 Prompts: TypeAlias = str | list[int | str | list[int | str] | dict[str, Any]]
@@ -42,6 +43,17 @@ def pooling_of(client: Client) -> Pooling:
     if client.ready.pooling is None:
         raise RequestError("this model generates; launch it with --is-embedding to get vectors")
     return client.ready.pooling
+
+
+def ranks_by_asking(client: Client) -> bool:
+    """Qwen3-Reranker generates: its score is the chance that it answers yes."""
+    return client.ready.pooling is None and client.tokenizer.config.get("model_type") == "qwen3"
+
+
+def refuse_adapter(client: Client, model: str | None, lora_path: str | None = None) -> None:
+    if client.adapters.named_by(model, lora_path) is not None:
+        field = "lora_path" if lora_path else "model"
+        raise RequestError(f"{field} names an adapter; a model that pools takes none", field=field)
 
 
 class VectorCall:
@@ -72,7 +84,7 @@ class VectorCall:
         body, count = self._body, len(self.prompts)
         rids = body.rid if isinstance(body.rid, list) else [body.rid or uuid.uuid4().hex] * count
         if isinstance(body.rid, list):
-            _check_rids(rids, count)
+            check_rids(rids, count)
         return [
             PoolingJob(
                 prompt=prompt,
@@ -122,6 +134,8 @@ class PairCall(VectorCall):
     """A score for each pair: a cross-encoder's logit, or else the cosine of its two vectors."""
 
     def __init__(self, client: Client, body: VectorBody, field: str, pairs: Any) -> None:
+        if ranks_by_asking(client):  # `pooling_of` would advise a flag that gives cosines
+            raise RequestError("this model ranks by answering yes or no; use a server's /v1/rerank")
         labels = pooling_of(client).labels
         if len(labels) > 1:
             raise RequestError(f"ranking needs one score, but this model has {len(labels)} labels")
@@ -132,7 +146,7 @@ class PairCall(VectorCall):
         places = {first: place for place, first in enumerate(firsts, len(pairs))}
         self._firsts = [places[first] for first, _ in pairs]
         if isinstance(body.rid, list) and not labels:
-            _check_rids(body.rid, len(pairs))
+            check_rids(body.rid, len(pairs))
             body = replace(body, rid=body.rid + [uuid.uuid4().hex for _ in firsts])
         texts = [second for _, second in pairs] + list(firsts)
         super().__init__(client, body, field, pairs if labels else texts)
@@ -150,7 +164,7 @@ class PairCall(VectorCall):
         return self.replies(*self.scored(sequences))
 
 
-def _check_rids(rids: list[str], count: int) -> None:
+def check_rids(rids: list[str], count: int) -> None:
     if not len(set(rids)) == len(rids) == count:
         raise RequestError(f"rid needs {count} different ids", field="rid")
 

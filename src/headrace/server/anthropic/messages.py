@@ -2,6 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
+from headrace.engine.api.native import UNSUPPORTED_IN_DIALECTS, refuse_unsupported
 from headrace.engine.reports.status import model_name
 from headrace.server.anthropic.reply import MessageWriter
 from headrace.server.anthropic.request import CountBody, MessagesBody
@@ -20,7 +21,8 @@ router = APIRouter()
 async def messages(request: Request) -> Response:
     """Continue a conversation, in Anthropic's format."""
     client = client_of(request)
-    body = convert(await read_object(request), MessagesBody)
+    refuse_unsupported(fields := await read_object(request), UNSUPPORTED_IN_DIALECTS)
+    body = convert(fields, MessagesBody)
     writer = MessageWriter(body.model or model_name(client.args), body.stop_sequences or [])
     job = conversation_job(
         client,

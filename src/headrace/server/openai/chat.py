@@ -34,7 +34,6 @@ class CustomParams(Struct, frozen=True):
 class ChatBody(Body, frozen=True, kw_only=True):
     messages: list[dict[str, Any]] | None = None
     input_ids: list[int] | None = None
-    max_completion_tokens: TokenCount | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
     tools: list[dict[str, Any]] | None = None
@@ -56,7 +55,6 @@ async def chat_completions(request: Request) -> Response:
     client = client_of(request)
     fields = await read_fields(request)
     body = convert(fields, ChatBody)
-    limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     call = _ChatCall(client, body)
     own = call.job_fields()
     if body.logprobs:
@@ -65,7 +63,7 @@ async def chat_completions(request: Request) -> Response:
         own |= {"prompt": body.input_ids, "field": "input_ids"}
     elif not body.messages:
         raise RequestError("messages is empty", field="messages")
-    job = conversation_job(client, _conversation(body), sampling_params(fields, body, limit), **own)
+    job = conversation_job(client, _conversation(body), sampling_params(fields, body), **own)
     return await answer(request, [job], call, streamed=bool(body.stream))
 
 

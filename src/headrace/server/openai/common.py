@@ -11,7 +11,7 @@ from msgspec import Struct
 from headrace.core.errors import RequestError
 from headrace.engine.api.client import Client
 from headrace.engine.api.generation import Delta, Sequence
-from headrace.engine.api.native import UNSUPPORTED, Rid, refuse_unsupported
+from headrace.engine.api.native import UNSUPPORTED_IN_DIALECTS, Rid, refuse_unsupported
 from headrace.engine.reports.status import model_name
 from headrace.server.bodies import header, read_object
 from headrace.server.exchange import Writer
@@ -47,6 +47,7 @@ class Body(Bootstrap, frozen=True, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     max_tokens: TokenCount | None = None
+    max_completion_tokens: TokenCount | None = None
     min_tokens: TokenCount | None = None
     seed: Seed | None = None
     response_format: ResponseFormat | None = None
@@ -69,13 +70,14 @@ async def read_fields(request: Request) -> dict[str, Any]:
     if b"json" not in (header(request.scope, b"content-type") or b"json").lower():
         raise RequestError("Content-Type must be application/json")
     fields = await read_object(request)
-    refuse_unsupported(fields, (*UNSUPPORTED, "session_params", "return_routed_experts"))
+    refuse_unsupported(fields, UNSUPPORTED_IN_DIALECTS)
     return fields
 
 
-def sampling_params(fields: dict[str, Any], body: Body, max_tokens: int | None) -> dict[str, Any]:
+def sampling_params(fields: dict[str, Any], body: Body) -> dict[str, Any]:
+    limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     params = {name: fields.get(name) for name in SamplingParams.__struct_fields__}
-    renamed = zip(_RENAMED, (max_tokens, body.min_tokens, body.seed), strict=True)
+    renamed = zip(_RENAMED, (limit, body.min_tokens, body.seed), strict=True)
     params = {name: value for name, value in (*params.items(), *renamed) if value is not None}
     constraint = _constraint(body.response_format, fields) if body.response_format else {}
     if clash := params.keys() & constraint.keys():

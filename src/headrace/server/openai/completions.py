@@ -42,7 +42,7 @@ async def completions(request: Request) -> Response:
     if fields.get("best_of") not in (None, 1, fields.get("n")):
         raise RequestError("best_of is not supported; use n", field="best_of")
     body = convert(fields, CompletionBody)
-    params = sampling_params(fields, body, body.max_tokens)
+    params = sampling_params(fields, body)
     logprobs = None
     if body.logprobs is not None:
         logprobs = Logprobs(prompt_start=0 if body.echo else None, top=body.logprobs)
