@@ -122,6 +122,14 @@ def test_dropping_a_stream_aborts_it(engine, read):
     eventually(lambda: running(engine) == 0, timeout_s=10)
 
 
+def test_a_flush_may_wait_for_requests(engine):
+    stream = engine.generate("a", ENDLESS | {"max_new_tokens": 300}, stream=True)
+    assert engine.flush_cache(timeout=60) and not running(engine)
+    assert len(list(stream)[-1]["output_ids"]) == 300
+    with pytest.raises(ValueError, match="timeout"):
+        engine.flush_cache(timeout=-1)
+
+
 def test_cancelling_aborts(engine):
     async def cancel():
         task = asyncio.create_task(engine.async_generate("a", ENDLESS))

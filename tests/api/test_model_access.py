@@ -73,6 +73,21 @@ def test_label_scores_are_the_models_probabilities(engine, tiny_model):
     assert np.allclose(shares, torch.tensor(exact).softmax(1), atol=1e-3)
 
 
+@pytest.mark.parametrize("given", [{"model.norm.weight": np.ones(3)}, [torch.ones(3)]])
+def test_an_update_takes_only_named_tensors(engine, given):
+    success, message = engine.update_weights_from_tensor(given)
+    assert not success and "a name and a torch tensor" in message
+
+
+def test_an_update_may_abort_what_would_hold_it_up(engine, tiny_model):
+    engine.pause_generation("in_place")
+    stream = engine.generate("a", stream=True)
+    outcome = engine.update_weights_from_disk(tiny_model, flush_cache=True, abort_all_requests=True)
+    engine.continue_generation()
+    assert outcome[::2] == (True, 0)
+    assert list(stream)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
+
+
 def test_a_session_answers_as_the_whole_conversation_would(engine, tiny_model):
     session = {"id": engine.open_session(1000)}
     first = engine.generate(input_ids=[5, 6], sampling_params=GREEDY, session_params=session)

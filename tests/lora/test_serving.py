@@ -152,6 +152,14 @@ def test_unloading_waits_for_open_requests(engine, tuned):
     assert len(last["output_ids"]) == 200 and is_greedy(tuned, "plain", last["output_ids"])
 
 
+def test_label_scores_take_an_adapter(engine, tuned):
+    assert engine.load_lora_adapter("t", tuned.paths["plain"]).success
+    [[score]] = engine.score(PROMPT, [[5]], [7], lora_path="t")
+    wanted = tuned.logprobs("plain", [*PROMPT, 5])[-1, 7].exp().item()
+    assert score == pytest.approx(wanted, rel=1e-3)
+    assert engine.unload_lora_adapter("t").success
+
+
 def test_ranking_by_asking_takes_an_adapter(engine, tuned, monkeypatch):
     def ranked(**fields):
         body = {"query": "a", "documents": ["b"], "cache_salt": str(fields)} | fields

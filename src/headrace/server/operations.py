@@ -1,15 +1,13 @@
 """Routes for running a server: probes, descriptions, load, flushing, aborting and profiling."""
 
 import asyncio
-import time
-from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from headrace.core.errors import RequestError
-from headrace.engine.api.client import STUCK_AFTER_S
+from headrace.engine.api.client import STUCK_AFTER_S, FlushOptions
 from headrace.engine.reports import status
 from headrace.engine.reports.profiling import ProfileOptions
 from headrace.server.bodies import read_object
@@ -20,16 +18,10 @@ from headrace.text.params import convert
 
 router = APIRouter()
 
-_FLUSH_RETRY_S = 0.05
-
 
 class AbortBody(Struct):
     rid: str | None = None
     abort_all: bool | None = None
-
-
-class _FlushQuery(Struct):
-    timeout: Annotated[float, Meta(ge=0, le=3600)] = 0.0
 
 
 @router.get("/health", response_class=Response)
@@ -112,17 +104,13 @@ async def get_load(request: Request) -> Response:
     return json_response([figures])
 
 
-@router.get("/flush_cache", response_class=PlainTextResponse, openapi_extra=asks(_FlushQuery))
-@router.post("/flush_cache", response_class=PlainTextResponse, openapi_extra=asks(_FlushQuery))
+@router.get("/flush_cache", response_class=PlainTextResponse, openapi_extra=asks(FlushOptions))
+@router.post("/flush_cache", response_class=PlainTextResponse, openapi_extra=asks(FlushOptions))
 async def flush_cache(request: Request) -> Response:
     """Forget every cached prefix, waiting up to `?timeout=` seconds for requests to end."""
     client = started_client(request)
-    query = convert(dict(request.query_params), _FlushQuery)
-    deadline_s = time.monotonic() + query.timeout
-    while not await client.call("flush_cache"):
-        if time.monotonic() >= deadline_s:
-            return PlainTextResponse("Not flushed: requests are running or waiting.\n", 400)
-        await asyncio.sleep(_FLUSH_RETRY_S)
+    if not await client.flush_cache(dict(request.query_params)):
+        return PlainTextResponse("Not flushed: requests are running or waiting.\n", 400)
     return PlainTextResponse("Cache flushed.\n")
 
 

@@ -12,9 +12,9 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import structs
+from msgspec import Meta, Struct, structs
 
 from headrace.core.errors import LaunchError, RequestError
 from headrace.core.messages import (
@@ -63,8 +63,13 @@ STUCK_AFTER_S = 20.0
 _STARTING = "the engine is starting"
 _PING_AFTER_S = 2.0
 _LAST_WORDS_S = 0.1  # how long a dead engine's final messages may take to arrive
+_FLUSH_RETRY_S = 0.05
 _READERS_PER_TURN = 16
 _INLINE_EFFORT = 2_000  # about half a millisecond; anything longer is checked on a thread
+
+
+class FlushOptions(Struct, frozen=True):
+    timeout: Annotated[float, Meta(ge=0, le=3600)] = 0.0
 
 
 class Client:
@@ -227,6 +232,16 @@ class Client:
             raise RequestError("an API process has ended", status=503)
         return Reading.sum_of(parts)
 
+    async def flush_cache(self, fields: dict[str, Any]) -> bool:
+        """False if requests still run after the timeout."""
+        deadline_s = time.monotonic() + convert(fields, FlushOptions).timeout
+        while not await self.call("flush_cache"):
+            if time.monotonic() >= deadline_s:
+                return False
+            await asyncio.sleep(_FLUSH_RETRY_S)
+        await self.peers.ask_all("flushed")
+        return True
+
     async def start_profile(self, /, **options: Any) -> None:
         """Record the engine process with torch's profiler. See `ProfileOptions`."""
         await self.call("start_profile", **structs.asdict(convert(options, ProfileOptions)))
@@ -247,8 +262,6 @@ class Client:
             del self._calls[key]
         if reply.error is not None:
             raise RequestError(reply.error, status=503 if self.ended.done() else 400)
-        if name == "flush_cache" and reply.value:
-            await self.peers.ask_all("flushed")
         return reply.value
 
     def _with_own_seed(self) -> ServerArgs:

@@ -133,9 +133,12 @@ class Engine(TrainerMethods):
         label_token_ids: list[int],
         apply_softmax: bool = False,
         item_first: bool = False,
+        *,
+        lora_path: str | None = None,
     ) -> LabelScores:
         """For each item, the probability that each label comes next after the query and it."""
-        return self._run(self._score(query, items, label_token_ids, apply_softmax, item_first))
+        work = self._score(query, items, label_token_ids, apply_softmax, item_first, lora_path)
+        return self._run(work)
 
     async def async_score(
         self,
@@ -144,8 +147,10 @@ class Engine(TrainerMethods):
         label_token_ids: list[int],
         apply_softmax: bool = False,
         item_first: bool = False,
+        *,
+        lora_path: str | None = None,
     ) -> LabelScores:
-        work = self._score(query, items, label_token_ids, apply_softmax, item_first)
+        work = self._score(query, items, label_token_ids, apply_softmax, item_first, lora_path)
         return await asyncio.wrap_future(self._spawn(work))
 
     def encode(self, prompt: Any = None, **fields: Any) -> Any:
@@ -194,9 +199,9 @@ class Engine(TrainerMethods):
         reference = tokenizer.reference if tokenizer.loaded else None
         return TextSide(reference, self._client.intake.max_tokens)
 
-    def flush_cache(self) -> Flushed:
-        """Forget every cached prefix. The result is false if requests are running."""
-        return Flushed(self._run(self._client.call("flush_cache")))
+    def flush_cache(self, *, timeout: float = 0.0) -> Flushed:
+        """Forget every cached prefix. The result is false if requests outlast `timeout` seconds."""
+        return Flushed(self._run(self._client.flush_cache({"timeout": timeout})))
 
     def get_server_info(self) -> dict[str, Any]:
         return status.server_info(self._client.current_args, self._client.ready, self._client.load)
@@ -275,7 +280,7 @@ class Engine(TrainerMethods):
             return call.whole(generation.sequences)
 
     async def _score(self, *arguments: Any) -> LabelScores:
-        names = ("query", "items", "label_token_ids", "apply_softmax", "item_first")
+        names = ("query", "items", "label_token_ids", "apply_softmax", "item_first", "lora_path")
         call = LabelCall(self._client, _plain(dict(zip(names, arguments, strict=True))))
         with await self._client.generate(call.jobs(), streamed=False) as generation:
             await _finish_with_progress(generation)

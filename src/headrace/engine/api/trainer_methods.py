@@ -29,11 +29,14 @@ class TrainerMethods:
         load_format: str | None = None,
         *,
         weight_version: str | None = None,
+        flush_cache: bool = True,
+        abort_all_requests: bool = False,
     ) -> tuple[bool, str, int]:
         """The last value counts the requests that were kept waiting."""
         fields = {"model_path": os.fspath(model_path), "load_format": load_format}
         try:
-            return True, UPDATED, self._update(convert(fields, updates.FromDisk), weight_version)
+            order = convert(fields, updates.FromDisk)
+            return True, UPDATED, self._update(order, weight_version, abort_all_requests)
         except RequestError as error:
             return False, str(error), 0
 
@@ -44,6 +47,7 @@ class TrainerMethods:
         flush_cache: bool = True,
         *,
         weight_version: str | None = None,
+        abort_all_requests: bool = False,
     ) -> tuple[bool, str]:
         """Takes tensors under a checkpoint's names, or with `flattened_bucket` their pickles."""
         given: list[Any] = list(
@@ -53,13 +57,12 @@ class TrainerMethods:
             if load_format not in (None, "flattened_bucket"):
                 raise RequestError(f"load_format can be flattened_bucket, not {load_format!r}")
             if load_format is not None:
-                self._update(
-                    convert({"serialized_named_tensors": given}, updates.FromBytes), weight_version
-                )
+                order = convert({"serialized_named_tensors": given}, updates.FromBytes)
+                self._update(order, weight_version, abort_all_requests)
                 return True, UPDATED
             with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
                 _save(given, path := os.path.join(folder, "update.safetensors"))
-                self._update(updates.FromFile(path), weight_version)
+                self._update(updates.FromFile(path), weight_version, abort_all_requests)
         except RequestError as error:
             return False, str(error)
         return True, UPDATED
@@ -94,12 +97,13 @@ class TrainerMethods:
         load_format: str | None = None,
         *,
         weight_version: str | None = None,
+        abort_all_requests: bool = False,
     ) -> tuple[bool, str]:
         fields: dict[str, Any] = {"names": list(names), "dtypes": [*map(str, dtypes)]}
         fields |= {"shapes": [*map(list, shapes)], "group_name": group_name}
         try:
             order = convert(fields | {"load_format": load_format}, updates.FromGroup)
-            self._update(order, weight_version)
+            self._update(order, weight_version, abort_all_requests)
         except RequestError as error:
             return False, str(error)
         return True, UPDATED
@@ -121,8 +125,9 @@ class TrainerMethods:
     def resume_memory_occupation(self, tags: list[str] | None = None) -> None:
         self._run(self._client.weights.move_memory(convert({"tags": tags}, updates.ResumeMemory)))
 
-    def _update(self, order: updates.Update, version: str | None) -> int:
-        return self._run(self._client.weights.update(order, {"weight_version": version}))
+    def _update(self, order: updates.Update, version: str | None, abort_all: bool) -> int:
+        options = {"weight_version": version, "abort_all_requests": abort_all}
+        return self._run(self._client.weights.update(order, options))
 
     def _attempt(self, fields: Mapping[str, Any], kind: Any, message: str) -> tuple[bool, str]:
         try:
@@ -133,8 +138,14 @@ class TrainerMethods:
 
 
 def _save(named: list[Any], path: str) -> None:
-    from safetensors.torch import save_file  # a caller that has tensors has imported torch
+    import torch  # a caller that has tensors has imported it
+    from safetensors.torch import save_file
 
+    for pair in named:
+        match pair:
+            case [str(), torch.Tensor()]:
+                continue
+        raise RequestError("named_tensors must hold pairs of a name and a torch tensor")
     # Copies, since the format refuses tensors that share memory, as tied ones do.
     tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in named}
     if len(tensors) < len(named):
