@@ -56,7 +56,7 @@ def test_replicas_pass_for_one_server_and_end_together(tmp_path, tiny_model):
         assert (info["port"], info["dp_size"], len(info["internal_states"])) == (server.port, 2, 2)
 
         for rank in (0, 1):
-            server.generate("Hi", routed_dp_rank=rank)
+            assert server.generate("Hi", routed_dp_rank=rank)["meta_info"]["dp_rank"] == rank
         assert len({request["sampling"]["seed"] for request in server.submitted(2)}) == 2
         assert server.call("/generate", ENDLESS | {"routed_dp_rank": 2}).status == 400
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -33,18 +34,20 @@ def spans_of(request):
 
 @pytest.fixture
 def collector():
-    spans = []
+    spans, resource = [], {}
 
     class Collector(service.TraceServiceServicer):
         def Export(self, request, context):
             spans.extend(spans_of(request))
+            for each in request.resource_spans[0].resource.attributes:
+                resource[each.key] = each.value.string_value
             return messages.ExportTraceServiceResponse()
 
     server = grpc.server(ThreadPoolExecutor(1))
     service.add_TraceServiceServicer_to_server(Collector(), server)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
-    yield SimpleNamespace(endpoint=f"127.0.0.1:{port}", spans=spans)
+    yield SimpleNamespace(endpoint=f"127.0.0.1:{port}", spans=spans, resource=resource)
     server.stop(0).wait()
 
 
@@ -93,7 +96,31 @@ def refused(prompt="text"):
     return timeline, Finish(key=0, reason="error", message="the queue is full", status=503)
 
 
-def test_an_endpoint_with_a_path_gets_spans_over_http():
+@pytest.mark.parametrize(
+    ("variables", "name"),
+    [
+        ({}, "headrace"),
+        ({"OTEL_SERVICE_NAME": "mine"}, "mine"),
+        ({"OTEL_RESOURCE_ATTRIBUTES": "service.name=mine"}, "mine"),
+    ],
+)
+def test_the_environment_names_the_service(collector, monkeypatch, variables, name):
+    for variable in ("OTEL_SERVICE_NAME", "OTEL_RESOURCE_ATTRIBUTES"):
+        monkeypatch.setenv(variable, variables.get(variable, ""))
+    traces = Traces(collector.endpoint, "model")
+    traces.ended(*refused())
+    traces.close()
+    assert collector.resource["service.name"] == name
+
+
+@pytest.mark.parametrize("endpoint", ["http://[::1:1/x", "http://127.0.0.1:port", "http:///x"])
+def test_a_malformed_endpoint_stops_the_launch(endpoint):
+    with pytest.raises(LaunchError, match="--otlp-traces-endpoint"):
+        Traces(endpoint, "model")
+
+
+@pytest.mark.parametrize("scheme", ["http://", ""])
+def test_an_endpoint_with_a_path_gets_spans_over_http(scheme):
     spans = []
 
     class Collector(BaseHTTPRequestHandler):
@@ -105,7 +132,7 @@ def test_an_endpoint_with_a_path_gets_spans_over_http():
 
     with HTTPServer(("127.0.0.1", 0), Collector) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
-        traces = Traces(f"http://127.0.0.1:{server.server_port}/v1/traces", "model")
+        traces = Traces(f"{scheme}127.0.0.1:{server.server_port}/v1/traces", "model")
         traces.ended(*refused())
         traces.close()
     assert [span.name for span in spans] == ["tokenize", "queue", "request"]
@@ -128,10 +155,32 @@ def test_each_level_shows_more(monkeypatch, level, settings, characters):
     monkeypatch.setattr(
         "headrace.engine.reports.request_log.log.info", lambda *parts: lines.append(parts)
     )
-    log = RequestLog(level, SimpleNamespace(decode=lambda *_, **__: "Z" * 5000))
+    log = RequestLog(level, SimpleNamespace(loaded=True, decode=lambda *_, **__: "Z" * 5000))
     timeline, finish = refused("Q" * 5000)
     log.began(timeline)
     log.ended(timeline, finish)
     text = str(lines)
     assert ("top_k" in text, text.count("Q"), text.count("Z")) == (settings, characters, characters)
     assert '"status": 503' in text
+
+
+def test_without_a_tokenizer_the_output_is_logged_as_ids(caplog):
+    timeline, finish = refused()
+    timeline.sequence.output.tokens = [5, 6]
+    RequestLog(2, SimpleNamespace(loaded=False)).ended(timeline, finish)
+    assert '"output": [5, 6]' in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems cannot lock a pipe")
+def test_long_lines_of_several_processes_stay_whole_on_a_pipe():
+    script = """
+import logging, os
+from headrace.engine.logs import show_logs
+show_logs("info")
+letter = "a" if os.fork() else "b"
+for _ in range(100):
+    logging.getLogger("headrace").info(letter * 100_000)
+"""
+    lines = subprocess.run([sys.executable, "-c", script], capture_output=True).stderr.splitlines()
+    whole = [line for line in lines if re.fullmatch(rb"\S+ INFO (a{100000}|b{100000})", line)]
+    assert len(whole) == 200

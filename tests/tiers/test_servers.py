@@ -10,6 +10,7 @@ import pytest
 
 from tests.harness import random_prompts
 from tests.server.running import Server, eventually
+from tests.server.scraping import Scrape
 from tests.tiers.engines import free_port
 from tests.tiny import is_greedy
 
@@ -53,6 +54,11 @@ def fleet(request, tiny_model, tmp_path_factory):
             each.until_ready()
         eventually(lambda: all(w["is_healthy"] for w in router.call("/workers").json["workers"]))
         yield router, *servers
+
+
+def test_metrics_tell_the_two_kinds_of_server_apart(fleet):
+    for server, kind in zip(fleet[1:], ("prefill", "decode"), strict=True):
+        assert Scrape(server)("max_total_num_tokens", engine_type=kind) > 0
 
 
 def test_batches_choices_chats_and_streams_come_through_prefill(fleet, tiny_model):

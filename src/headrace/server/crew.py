@@ -17,7 +17,11 @@ _MODULE = "headrace.server.crew"
 
 
 def start_crew(
-    args: ServerArgs, to_engine: Sequence[int], listeners: list[socket.socket], stack: ExitStack
+    args: ServerArgs,
+    dp_rank: int | None,
+    to_engine: Sequence[int],
+    listeners: list[socket.socket],
+    stack: ExitStack,
 ) -> tuple[Peers, list[Child]]:
     """Start a process for each listener, to be ended with `stack`. Returns this one's peers too."""
     ends: list[dict[int, int]] = [{} for _ in range(len(listeners) + 1)]
@@ -29,6 +33,7 @@ def start_crew(
         brief = {
             "options": vars(args),  # with the keys, which so pass through no command line
             "index": index,
+            "dp_rank": dp_rank,
             "peers": list(ends[index].items()),
             "engine": engine,
             "listener": port,
@@ -52,7 +57,7 @@ def _follow() -> int:
         keep_torch_out()
     peers = Peers(brief["index"], dict(brief["peers"]))
     try:
-        client = Client(args, SpareLink(brief["engine"]), peers)
+        client = Client(args, SpareLink(brief["engine"]), peers, brief["dp_rank"])
     except LaunchError:
         return 1  # the first process meets the same error, and reports it
     return Follower(client, socket.socket(fileno=brief["listener"])).run()

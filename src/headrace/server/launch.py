@@ -13,7 +13,7 @@ from headrace.server.listening import open_port
 _EXIT_GRACE_S = 10.0
 
 
-def serve(args: ServerArgs, engine_module: str = ENGINE_MODULE) -> int:
+def serve(args: ServerArgs, engine_module: str = ENGINE_MODULE, dp_rank: int | None = None) -> int:
     """Serve until a signal or the engine's death, and return the process's exit code."""
     if args.node_rank > 0:
         return serve_node(args)
@@ -25,7 +25,7 @@ def serve(args: ServerArgs, engine_module: str = ENGINE_MODULE) -> int:
             stack.enter_context(listener)
         link = Link(args, engine_module, args.api_processes)
         stack.callback(link.close)
-        peers, crew = start_crew(args, link.spare, listeners[1:], stack)
+        peers, crew = start_crew(args, dp_rank, link.spare, listeners[1:], stack)
 
         # These take seconds, which the engine process spends loading the model.
         from headrace.engine.api.client import Client
@@ -34,7 +34,7 @@ def serve(args: ServerArgs, engine_module: str = ENGINE_MODULE) -> int:
 
         if not args.trust_remote_code:
             keep_torch_out()
-        code = Leader(Client(args, link, peers), listeners[0], crew, began_s).run()
+        code = Leader(Client(args, link, peers, dp_rank), listeners[0], crew, began_s).run()
         for child in (link, *crew):
             child.close(_EXIT_GRACE_S)
         return code

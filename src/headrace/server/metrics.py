@@ -53,7 +53,8 @@ class _Scrape(Collector):
     def __init__(self, args: ServerArgs, reading: Reading, load: Load) -> None:
         self._prefix, self._reading, self._load = args.metrics_prefix, reading, load
         self._model = {"model_name": model_name(args)}
-        self._engine = self._model | {"engine_type": "unified", "tp_rank": "0", "pp_rank": "0"}
+        kind = "unified" if args.disaggregation_mode == "null" else args.disaggregation_mode
+        self._engine = self._model | {"engine_type": kind, "tp_rank": "0", "pp_rank": "0"}
 
     def collect(self) -> Iterable[Metric]:
         return itertools.chain(self._counters(), self._http(), self._gauges(), self._histograms())

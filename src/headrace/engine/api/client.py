@@ -77,10 +77,15 @@ class Client:
     intake: Intake
 
     def __init__(
-        self, args: ServerArgs, link: Link | SpareLink, peers: Peers | None = None
+        self,
+        args: ServerArgs,
+        link: Link | SpareLink,
+        peers: Peers | None = None,
+        dp_rank: int | None = None,
     ) -> None:
         """Load the text side, while the engine process behind `link` loads the model."""
         self.args = args
+        self.dp_rank = dp_rank  # which replica of `--dp` this is
         self.tokenizer = Tokenizer.load(args)
         check_default_params(args, self.tokenizer)
         self.template = ChatTemplate(self.tokenizer, args)

@@ -266,6 +266,8 @@ class NativeCall:
             },
             "weight_versions": sequence.weight_versions(),
         }
+        if self._client.dp_rank is not None:
+            closing["dp_rank"] = self._client.dp_rank
         if sequence.order.job.hidden:
             closing["hidden_states"] = sequence.hidden_states()
         if sequence.order.job.routes:

@@ -51,7 +51,9 @@ class RequestLog:
             fields["status"] = finish.status
         if self._level >= _SOME_TEXT:
             tokens = sequence.output.tokens
-            fields["output"] = self._tokenizer.decode(tokens, skip_special_tokens=False)
+            fields["output"] = tokens
+            if self._tokenizer.loaded:
+                fields["output"] = self._tokenizer.decode(tokens, skip_special_tokens=False)
             if finish.message:  # it may quote the request
                 fields["error"] = finish.message
         self._write("Finished", fields)

@@ -3,28 +3,31 @@
 This module needs the `trace` extra. Spans hold counts and times, never text.
 """
 
-import os
+import contextlib
+import re
 import time
 from urllib.parse import urlsplit
 
 from opentelemetry import propagate, trace
 from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
 from headrace import __version__
+from headrace.core.errors import LaunchError
 from headrace.core.messages import Finish
 from headrace.engine.reports.metrics import Timeline, outcome
 
 _EXPORT_TIMEOUT_S = 3  # a collector that is down holds up the exit by about this
+_PATH_WITHOUT_SCHEME = re.compile(r"[^/]+:\d+/[^/]")
 
 
 class Traces:
     def __init__(self, endpoint: str, model_name: str) -> None:
-        service = os.environ.get("OTEL_SERVICE_NAME", "headrace")
-        resource = Resource.create({"service.name": service, "service.version": __version__})
+        defaults = Resource.create({"service.name": "headrace", "service.version": __version__})
+        resource = defaults.merge(OTELResourceDetector().detect())  # OTEL_* variables win
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
         self._tracer = self._provider.get_tracer("headrace")
@@ -78,9 +81,17 @@ def _phases(timeline: Timeline) -> list[tuple[str, float, float]]:
     return list(zip(starts, starts.values(), ends, strict=True))
 
 
+def _path_of(url: str) -> str:
+    with contextlib.suppress(ValueError):
+        if (parts := urlsplit(url)).hostname and parts.port != 0:
+            return parts.path.strip("/")
+    raise LaunchError(f"--otlp-traces-endpoint must be HOST:PORT or a URL, not {url!r}")
+
+
 def _exporter(endpoint: str) -> SpanExporter:
-    has_path = "://" in endpoint and urlsplit(endpoint).path.strip("/")
-    if has_path:
+    if _PATH_WITHOUT_SCHEME.match(endpoint):
+        endpoint = f"http://{endpoint}"
+    if "://" in endpoint and _path_of(endpoint):
         return over_http.OTLPSpanExporter(endpoint, timeout=_EXPORT_TIMEOUT_S)
     plain = not endpoint.startswith("https://")
     return over_grpc.OTLPSpanExporter(endpoint, insecure=plain, timeout=_EXPORT_TIMEOUT_S)
