@@ -92,7 +92,8 @@ def attend(ops, heads, rows, queries, pages, table, prefixes=(), softcap=None, *
     layout = Layout(*np.array(columns, np.int32).T.copy(), len(queries), prefixes)
     work = ops.divide_attention(heads, layout)
     assert len(work) <= ops.work_size(heads, len(rows), len(queries))
-    paging = Paging(table, pages.shape[3], torch.from_numpy(work).to(DEVICE))
+    solo = real == len(rows) and not prefixes
+    paging = Paging(table, pages.shape[3], torch.from_numpy(work).to(DEVICE), solo)
     lse = torch.zeros(len(queries), heads.query_heads, device=DEVICE)
     scale = heads.head_dim**-0.5
     out = ops.attend(queries, heads, pages, paging, tokens, scale, softcap, lse, **more)
@@ -216,6 +217,12 @@ def test_full_steps(heads):
     decoding = [Row(2048 + 37 * index) for index in range(70)]
     chunks = [Row(1000, 1500, False), Row(0, 777, False), Row(2500, 64, False)]
     check(heads, decoding + chunks, prefixes=(prefix(0, 2048, range(3, 70)),))
+
+
+@pytest.mark.parametrize("count", [9, *([64, 201] if NATIVE else [])])
+def test_plain_decoding(count):
+    lengths = np.random.default_rng(count).integers(1, 1500 if NATIVE else 200, count)
+    check(Heads(16, 8, 128) if NATIVE else Heads(4, 2, 64), [*map(Row, lengths.tolist())])
 
 
 @needs_gpu  # the interpreter multiplies with BLAS, whose sums depend on a row's place

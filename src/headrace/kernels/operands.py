@@ -262,6 +262,7 @@ class Paging:
     table: Tensor  # [rows, pages a row]; entries outside what a row can see are arbitrary pages
     page_size: int
     work: Tensor  # begins with what `Ops.divide_attention` returned
+    solo: bool = False  # a promise that each row has one token and shares no prefix
 
 
 @dataclass(frozen=True, eq=False)

@@ -81,20 +81,20 @@ class Inputs:
         self._staging.upload(start, end)
         return StepShape(firsts, padded_tokens, sampled, widths, roots, nodes, padded_nodes)
 
-    def gather(self, padded_tokens: int) -> Batch:
+    def gather(self, padded_tokens: int, solo: bool = False) -> Batch:
         """Derive the step's tokens from the rows' exact state. Recordable."""
-        batch, buffer = self.batch(padded_tokens), self._staging.device
+        batch, buffer = self.batch(padded_tokens, solo), self._staging.device
         _, ids, offsets, horizons = _columns(buffer, self._origin, _TOKEN_COLUMNS, padded_tokens)
         self._ops.gather_tokens(self._state.rows, ids, offsets, batch.tokens, horizons)
         return batch
 
-    def batch(self, padded_tokens: int) -> Batch:
+    def batch(self, padded_tokens: int, solo: bool = False) -> Batch:
         buffer = self._staging.device
         rows = buffer[self._origin :][:padded_tokens]
         tokens = replace(self.tokens.first(padded_tokens), rows=rows)
         starts = self._work_starts(padded_tokens)
         groups = [
-            GroupPages(pools, Paging(table, self._capacity.page_size, buffer[start:end]))
+            GroupPages(pools, Paging(table, self._capacity.page_size, buffer[start:end], solo))
             for pools, table, start, end in zip(
                 self._state.layers, self._state.tables, starts, starts[1:], strict=False
             )

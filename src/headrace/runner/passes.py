@@ -9,7 +9,7 @@ from torch import Tensor
 from headrace.core.plan import Plan
 from headrace.core.shape import StepShape
 from headrace.decoding.scores import States
-from headrace.kernels.replay import Replays
+from headrace.kernels.replay import Buckets, Replays
 from headrace.layers.dispatch import Lane, interleave
 from headrace.models import Decoder
 from headrace.runner.adapters import Adapters
@@ -17,6 +17,10 @@ from headrace.runner.buffers import StepBuffers
 from headrace.runner.halves import Halves
 from headrace.runner.spans import Spans
 from headrace.runner.state import DeviceState
+
+
+def _is_solo(plan: Plan) -> bool:
+    return not plan.prefixes and bool((plan.counts == 1).all())
 
 
 class Passes:
@@ -54,11 +58,15 @@ class Passes:
         self._guarded_body = Replays(
             self._ops, buffers.token_buckets, partial(self._run_layers, guarded=True)
         )
+        # For plain decoding, whose attention needs one launch fewer.
+        solo_buckets = Buckets(n for n in buffers.token_buckets.sizes if n in self._ops.solo_sizes)
+        self._solo_body = Replays(self._ops, solo_buckets, partial(self._run_layers, solo=True))
         self.project = Replays(self._ops, buffers.node_buckets, self._project)
         self._compaction = Replays(self._ops, buffers.node_buckets, self._keep_paths)
 
     def record_all(self) -> None:
         self._body.record_all()
+        self._solo_body.record_all()
         if self._state.incoming.possible and self._model.blocks:
             self._guarded_body.record_all()
         if self._compacts:
@@ -83,7 +91,8 @@ class Passes:
             incoming.finish()
             if self._halves is not None:
                 self._halves.upload(plan, padded_tokens)
-            self._body(padded_tokens)
+            solo = padded_tokens in self._ops.solo_sizes and _is_solo(plan)
+            (self._solo_body if solo else self._body)(padded_tokens)
         if not mesh.is_last_stage:
             for tensor in self._crossing(layers.stop):
                 mesh.send(self._ops, tensor[:padded_tokens])
@@ -150,9 +159,10 @@ class Passes:
         given: tuple[Tensor, Tensor] | None = None,
         replayable: bool = True,
         guarded: bool = False,
+        solo: bool = False,
     ) -> None:
         mesh, kept = self.mesh, self._buffers.hidden[:padded_tokens]
-        batch = self._inputs.gather(padded_tokens)
+        batch = self._inputs.gather(padded_tokens, solo)
         if mesh.is_last_stage:
             mesh.broadcast(self._ops, *vars(batch.tokens).values())
         batch = self._spans.positioned(batch, given is not None)

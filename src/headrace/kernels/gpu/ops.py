@@ -34,7 +34,7 @@ from headrace.kernels.gpu.quantized import GpuQuantized
 from headrace.kernels.gpu.sampling import GpuSampling
 from headrace.kernels.gpu.sparse import SparseAttention
 from headrace.kernels.gpu.store_kv import store_kv
-from headrace.kernels.gpu.work import Divider
+from headrace.kernels.gpu.work import LEAST_WIDE_TOKENS, Divider
 from headrace.kernels.long_context import Attend, DualChunks, Sparsity
 from headrace.kernels.low_rank import AdapterTiles, LowRank
 from headrace.kernels.operands import (
@@ -62,6 +62,7 @@ from headrace.kernels.reference.dense import DenseMatrix
 from headrace.kernels.reference.quantized import QuantizedMatrix
 
 _SPLIT_TILES = 4096  # more than any product that is worth splitting has
+_MOST_SOLO_TOKENS = 256  # beyond this, the launch that is saved no longer shows
 
 
 def unavailable() -> str | None:
@@ -84,6 +85,8 @@ class GpuOps(Ops):
         chip: Chip | None = None,
     ):
         super().__init__(device, dtype, deterministic)
+        if not deterministic:
+            self.solo_sizes = range(LEAST_WIDE_TOKENS, _MOST_SOLO_TOKENS + 1)
         self._chip = chip or Chip.of(device)
         self._graphs: Graphs | TwinGraphs | None = Graphs(device) if graph_type(device) else None
         self._sampling = GpuSampling(device)

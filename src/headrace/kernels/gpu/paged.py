@@ -76,7 +76,8 @@ class PagedAttention:
         if tuned and self.lone and self.lone.handles(problem):
             self.lone(problem)
         elif divider.has_wide(count):
-            (tuned or self._attend_wide)(problem)
+            if not paging.solo:  # even without items, the launch takes over a microsecond
+                (tuned or self._attend_wide)(problem)
             self._attend_narrow(problem, beside=tuned is not None)
         else:
             self._attend_narrow(problem, beside=False)

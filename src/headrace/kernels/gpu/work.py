@@ -30,6 +30,8 @@ Ints: TypeAlias = NDArray[np.int32]
 WIDE_COUNT, NARROW_COUNT, MEMBERS_START, HEADER = 0, 1, 2, 4
 FIRST, COUNT, ROW, LOW, HIGH, PART, FIRST_PART, PARTS, SPLITS, FIELDS = range(10)
 
+LEAST_WIDE_TOKENS = 9  # smaller steps save the launch
+
 _OPEN_END = 2**30
 _WIDE_KEYS = 128  # leads are cut at multiples of this
 _MAX_LEAD_SPLITS = 16
@@ -83,8 +85,7 @@ class Divider:
         self._remembered: tuple[Sequence[Prefix], bytes, _Leads] | None = None
 
     def has_wide(self, padded_tokens: int) -> bool:
-        """Small steps save the launch."""
-        return padded_tokens > 8 and not self.exact
+        return padded_tokens >= LEAST_WIDE_TOKENS and not self.exact
 
     def part_limit(self, padded_tokens: int) -> int:
         return min(2 * self.max_splits * padded_tokens, 6144)

@@ -66,6 +66,7 @@ class Ops:
         self.activations = dtype  # also the type of norm weights and biases
         self.deterministic = deterministic
         self.offloaded_bytes = 0  # of matrices that are kept off the device
+        self.solo_sizes = range(0)  # the steps that `Paging.solo` makes faster
         self._relay = Relay()
         self._arena: ReleasableArena | None = None
 
