@@ -118,6 +118,11 @@ def test_null_is_a_field_left_out(server):
     assert reply.json == {"text": ""}
     reply = server.call("/detokenize", {"tokens": None, "skip_special_tokens": None})
     assert (reply.status, reply.json["param"]) == (400, "tokens")
+    plain = server.call("/tokenize", {"prompt": "a"}).json
+    nulls = {"add_special_tokens": None, "continue_final_message": None}
+    assert server.call("/tokenize", {"prompt": "a"} | nulls).json == plain
+    body = {"text": "a", "tools": None, "tool_call_parser": "qwen25"}
+    assert server.call("/parse_function_call", body).json == {"normal_text": "a", "calls": []}
 
 
 def test_numbers_and_switches_may_be_spelt_loosely(server):

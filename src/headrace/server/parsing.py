@@ -22,7 +22,7 @@ Text: TypeAlias = Annotated[str, Meta(max_length=2**22)]
 
 class CallsBody(Struct, frozen=True):
     text: Text
-    tools: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] = []
     tool_call_parser: Literal[*TOOL_FORMATS] | None = None  # type: ignore[valid-type]
 
 
@@ -36,7 +36,7 @@ async def parse_function_call(request: Request) -> Response:
     """Find calls to `tools` in a text, with the named parser or the server's."""
     body = convert(await read_object(request), CallsBody)
     name = body.tool_call_parser or client_of(request).template.parsers.tool_parser
-    turn = Parsers(_required(name, "tool_call_parser"), "none").turn(tools=body.tools or [])
+    turn = Parsers(_required(name, "tool_call_parser"), "none").turn(tools=body.tools)
     reply = await asyncio.to_thread(turn.parse, body.text)
     places = {name: place for place, name in enumerate(turn.tools)}
     calls = [

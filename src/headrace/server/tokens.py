@@ -25,13 +25,13 @@ class TokenizeBody(Struct, frozen=True, kw_only=True):
     """Either `prompt`, or `messages` and the fields after it, which are those of a chat."""
 
     prompt: str | list[str] | None = None
-    add_special_tokens: bool | None = True
+    add_special_tokens: bool = True
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)] | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
     reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    continue_final_message: bool | None = None
+    continue_final_message: bool = False
 
     def conversation(self) -> Conversation:
         return Conversation(
@@ -40,7 +40,7 @@ class TokenizeBody(Struct, frozen=True, kw_only=True):
             tool_choice=self.tool_choice,
             effort=self.reasoning_effort,
             variables=self.chat_template_kwargs or {},
-            continue_final_message=bool(self.continue_final_message),
+            continue_final_message=self.continue_final_message,
         )
 
 
@@ -61,7 +61,7 @@ async def tokenize(request: Request) -> Response:
         ids = [await prompt_ids(client, body.conversation())]
     else:
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-        ids = await asyncio.to_thread(_encode, client, texts, body.add_special_tokens is not False)
+        ids = await asyncio.to_thread(_encode, client, texts, body.add_special_tokens)
     batched = isinstance(body.prompt, list)
     tokens, count = (ids, [*map(len, ids)]) if batched else (ids[0], len(ids[0]))
     reply = {"tokens": tokens, "count": count, "max_model_len": client.intake.max_tokens}

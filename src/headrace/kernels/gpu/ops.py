@@ -62,7 +62,7 @@ from headrace.kernels.reference.dense import DenseMatrix
 from headrace.kernels.reference.quantized import QuantizedMatrix
 
 _SPLIT_TILES = 4096  # more than any product that is worth splitting has
-_MOST_SOLO_TOKENS = 256  # beyond this, the launch that is saved no longer shows
+_MOST_SOLO_TOKENS = 256  # each size costs a graph, and a longer step gains a smaller share
 
 
 def unavailable() -> str | None:
